@@ -1,6 +1,7 @@
 import functools
 import os
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 
@@ -12,6 +13,11 @@ from rackbank.agents.cgroups.cgroup import find_cgroup
 from rackbank.agents.dev.loads import DevLoads
 from rackbank.clients import Failure
 from tests.real import rackbank
+
+# Container images often turn cached bytecode off. Each command would then compile the package
+# again, and an agent would stall to compile each module that it imports on first use.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
 
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, database=None)
 hypothesis.settings.register_profile("thorough", deadline=None, max_examples=3000)

@@ -1,5 +1,7 @@
 """Runs the real command, as a user would."""
 
+import errno
+import itertools
 import json
 import os
 import socket
@@ -14,6 +16,9 @@ import pytest
 from rackbank.clients import Cluster, Failure
 
 COMMAND = [sys.executable, "-m", "rackbank"]
+PORTS = range(10_000, 30_000)
+"""Below the ports that the kernel gives to connections, which could take one before its agent."""
+_port_numbers = itertools.count(200 * os.getpid())  # Each of pytest's workers starts elsewhere.
 
 
 def rackbank(*arguments, expect=0, prefix=(), **options):
@@ -46,9 +51,19 @@ def eventually(condition, seconds=30):
 
 
 def free_port(host="127.0.0.1"):
-    with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
-        probe.bind((host, 0))
-        return probe.getsockname()[1]
+    """A port that is free for both TCP and UDP, and that no recent call has returned."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    while True:
+        port = PORTS[next(_port_numbers) % len(PORTS)]
+        try:
+            for kind in (socket.SOCK_STREAM, socket.SOCK_DGRAM):
+                with socket.socket(family, kind) as probe:
+                    probe.bind((host, port))
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                raise
+        else:
+            return port
 
 
 def cgroups_of(cluster_id):
