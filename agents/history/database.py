@@ -104,8 +104,9 @@ class HistoryDatabase:
         # With the usual DELETE, a commit is durable only once the folder has been synced too.
         sql.execute("PRAGMA journal_mode = TRUNCATE")
         sql.execute("PRAGMA synchronous = FULL")
-        sql.execute("BEGIN")
-        if not found:
+        # The lock comes first, or two connections could both find the file new.
+        sql.execute("BEGIN IMMEDIATE")
+        if not _pragma(sql, "user_version"):
             sql.execute(f"CREATE TABLE records ({self._columns})")
             sql.execute("CREATE TABLE notes (name TEXT PRIMARY KEY, data BLOB NOT NULL)")
             sql.execute(f"PRAGMA user_version = {FORMAT}")

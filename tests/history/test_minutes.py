@@ -8,7 +8,7 @@ from click.testing import CliRunner
 
 from benchmarks.history import fill
 from rackbank.agents.daemon.local_requests import HistoryReaders
-from rackbank.agents.history import hours, minutes, recorder
+from rackbank.agents.history import database, hours, minutes, recorder
 from rackbank.agents.history.database import HEADROOM_BYTES
 from rackbank.agents.history.minutes import MinuteStore
 from rackbank.agents.history.queries import unpack_series
@@ -270,3 +270,20 @@ def test_a_crowded_minute_is_folded_around_the_class_that_is_explained(explained
     assert len(rows) <= 20
     assert rows[0].startswith("ana ")
     assert sum(float(row.split()[-4 if "(" in row else 1]) for row in rows) == pytest.approx(9.01)
+
+
+def test_a_file_that_another_writer_has_just_created_is_not_taken_for_damaged(
+    tmp_path, monkeypatch
+):
+    store, record, read = MinuteStore(tmp_path), UsageRecord("/", 60, 60, 60), database._pragma
+
+    def read_and_be_overtaken(sql, name):
+        found = read(sql, name)
+        monkeypatch.undo()
+        store.add({NOON: record})
+        return found
+
+    monkeypatch.setattr(database, "_pragma", read_and_be_overtaken)
+    store.add({NOON + 60: record})
+    assert store.at(NOON)["after"] == NOON + 60
+    assert store.at(NOON)["record"]
