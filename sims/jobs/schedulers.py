@@ -5,7 +5,7 @@ import math
 from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import assert_never
 
 from rackbank.common.rpc import ErrorReply
@@ -40,6 +40,8 @@ SOLVE_S, SOLVE_S_PER_TASK = 0.002, 30e-6
 BREAKS_PER_LOSS = 0.25
 """The part of the network's lost packets that break a connection, and so lose its messages."""
 USER = User(1000, 1000, (1000,), "user", ("user",))
+_decode = lru_cache(maxsize=256)(LINK_MESSAGES.decode)
+"""Heartbeats and renewals repeat, and nothing changes a message that it has received."""
 
 
 def default_node_spec(host: SimHost) -> NodeSpec:
@@ -229,7 +231,7 @@ class SchedulerDriver:
     def _arrive(self, host: SchedulerHost, address: str, serial: int) -> None:
         """Delivers a batch, after any earlier ones that it overtook, as TCP keeps the order."""
         while (inbox := host.inbox.get(address)) and inbox[0][0] <= serial:
-            messages = [*map(LINK_MESSAGES.decode, inbox.popleft()[1])]
+            messages = [*map(_decode, inbox.popleft()[1])]
             if not inbox:
                 del host.inbox[address]
             self.deliver(host, events.MessagesReceived(address, messages))

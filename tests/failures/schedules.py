@@ -2,12 +2,14 @@
 
     python -m tests.failures.schedules 10000          # that many, on every core
     python -m tests.failures.schedules 1 --first 42   # replays one, and prints each fault
+    python -m tests.failures.schedules 500 --first 2000 --jobs 2   # seeds 2000 to 2499
 
 First the cluster is broken at random, with the invariants checked at every step. Then the faults
 stop, and it must become one tree with one policy and settled shares, by a deadline.
 """
 
 import argparse
+import gc
 import multiprocessing
 import random
 import sys
@@ -16,6 +18,7 @@ import traceback
 from dataclasses import replace
 from functools import partial
 
+from rackbank.common.gc_tuning import infrequent_gc
 from rackbank.hierarchy.documents.store import open_conflicts
 from rackbank.hierarchy.wire.local import LocalReply, Publish
 from rackbank.sims.cluster.network import NetworkConditions
@@ -34,6 +37,7 @@ LAYOUTS = [
 ]
 FAULTS = 10
 MENDING_PERIODS = 30
+PROGRESS_S = 60
 
 
 class Schedule:
@@ -243,38 +247,53 @@ class Schedule:
 
 
 def _outcome(kind, seed):
-    began_s, schedule = time.process_time(), kind(seed)
-    try:
-        schedule.run()
-    except Exception:
-        return seed, traceback.format_exc(limit=-2), 0, 0, time.process_time() - began_s
-    return seed, None, schedule.invariants.steps, schedule.mended_in, time.process_time() - began_s
+    began_s, failure, steps, mended_in = time.process_time(), None, 0, 0
+    gc.freeze()  # The collection below then looks only at this schedule's objects.
+    with infrequent_gc():
+        try:
+            (schedule := kind(seed)).run()
+            steps, mended_in = schedule.invariants.steps, schedule.mended_in
+        except Exception:
+            failure = traceback.format_exc(limit=-2)
+    schedule = None
+    gc.collect()
+    return seed, failure, steps, mended_in, time.process_time() - began_s
 
 
-def main(kind, description, module):
+def main(kind, description, module, arguments=None):
     parser = argparse.ArgumentParser(description=description.partition("\n")[0])
-    parser.add_argument("count", type=int)
+    parser.add_argument("count", type=int, help="how many seeds to run")
     parser.add_argument("--first", type=int, default=0, help="the first seed")
-    parser.add_argument("--jobs", type=int)
-    options = parser.parse_args()
+    parser.add_argument("--jobs", type=int, help="how many processes; by default one for each core")
+    options = parser.parse_args(arguments)
+    if min(options.count, 1 if options.jobs is None else options.jobs) < 1:
+        parser.error("count and --jobs must be 1 or more")
     if options.count == 1:
         kind(options.first, print).run()
         return
-    began, failed, steps, slowest, cpu_s = time.monotonic(), 0, 0, (0, 0), 0.0
+    began = told_at = time.monotonic()
+    failed, steps, slowest, cpu_s = [], 0, (0, 0), 0.0
     with multiprocessing.Pool(options.jobs) as pool:
         seeds = range(options.first, options.first + options.count)
-        outcomes = pool.imap(partial(_outcome, kind), seeds, 10)
-        for seed, failure, checked, mended_in, used_s in outcomes:
+        outcomes = pool.imap(partial(_outcome, kind), seeds)
+        for done, (seed, failure, checked, mended_in, used_s) in enumerate(outcomes, 1):
             cpu_s += used_s
             steps, slowest = steps + checked, max(slowest, (mended_in, seed))
             if failure:
-                failed += 1
+                failed.append(seed)
                 print(f"{failure}Replay: python -m {module} 1 --first {seed}\n", flush=True)
+            if time.monotonic() - told_at >= PROGRESS_S:
+                told_at = time.monotonic()
+                left_min = (told_at - began) * (options.count / done - 1) / 60
+                progress = f"Done up to seed {seed}: {len(failed)} failed, {left_min:.0f} min left"
+                print(progress, file=sys.stderr)
     print(
-        f"{failed} of {options.count:,} schedules failed; {steps:,} steps checked; the slowest, "
-        f"{slowest[1]}, was one tree {slowest[0]:.1f} periods after its faults; "
+        f"{len(failed)} of {options.count:,} schedules failed; {steps:,} steps checked; the "
+        f"slowest, {slowest[1]}, was one tree {slowest[0]:.1f} periods after its faults; "
         f"{time.monotonic() - began:.0f} s, and {cpu_s / options.count:.2f} s of CPU for each"
     )
+    if failed:
+        print("Failed seeds:", *failed)
     sys.exit(bool(failed))
 
 

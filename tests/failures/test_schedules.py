@@ -1,8 +1,10 @@
+from multiprocessing.pool import ThreadPool
+
 import pytest
 
 from rackbank.hierarchy.documents.distribution import DocumentSync
 from rackbank.hierarchy.tree import manager, membership
-from tests.failures.schedules import Schedule
+from tests.failures.schedules import Schedule, main
 
 
 @pytest.mark.parametrize("seed", range(100))
@@ -34,3 +36,21 @@ def test_each_invariant_catches_code_that_breaks_it(monkeypatch, owner, name, br
     monkeypatch.setattr(owner, name, broken)
     with pytest.raises(AssertionError, match=complaint):
         list(map(Schedule.run, map(Schedule, range(20))))
+
+
+class FailsIfOdd(Schedule):
+    def __init__(self, seed):
+        assert seed % 2 == 0
+        super().__init__(seed)
+
+    def run(self):
+        self.mended_in = 0
+
+
+def test_the_runner_goes_on_after_a_failure_and_lists_the_failed_seeds(monkeypatch, capsys):
+    monkeypatch.setattr("multiprocessing.Pool", ThreadPool)
+    monkeypatch.setattr("gc.freeze", lambda: None)
+    monkeypatch.setattr("gc.collect", lambda: None)
+    with pytest.raises(SystemExit, match="True"):
+        main(FailsIfOdd, "", "here", ["4", "--first", "10", "--jobs", "1"])
+    assert capsys.readouterr().out.endswith("Failed seeds: 11 13\n")

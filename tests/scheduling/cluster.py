@@ -9,7 +9,7 @@ from rackbank.scheduling.jobs import journal
 from rackbank.scheduling.jobs.messages import JobSpec
 from rackbank.scheduling.leases.messages import ResourceRequest
 from rackbank.scheduling.leases.task_queue import TaskCommand
-from rackbank.scheduling.resources import NO_RESOURCES, Resources
+from rackbank.scheduling.resources import Resources
 from rackbank.scheduling.scheduler import DEFAULT_STRATEGIES
 from rackbank.sims.jobs.runner import TaskBehaviour
 from rackbank.sims.jobs.schedulers import USER, SchedulerDriver, default_node_spec
@@ -82,12 +82,14 @@ class JobCluster(Simulated):
         return TaskBehaviour(seconds, self.code_of(start), b"%d\n" % task, self.reports)
 
     def _check(self, host):
-        leased = NO_RESOURCES
+        millicores, memory = host.scheduler.lease_table.spec.capacity
         for runner in host.runners.values():
-            leased = leased.plus(runner.create.lease.size)
-        assert leased.fits(host.scheduler.lease_table.spec.capacity), "a node is overbooked"
+            size = runner.create.lease.size
+            millicores, memory = millicores - size.millicores, memory - size.memory
+        assert min(millicores, memory) >= 0, "a node is overbooked"
         cache = host.scheduler.stager.cache
-        assert sum(copy.length for copy in cache.files.values()) <= cache.used_bytes <= cache.size
+        cached = sum([copy.length for copy in cache.files.values()]) if cache.files else 0
+        assert cached <= cache.used_bytes <= cache.size
 
     def sleep(self, seconds):
         self.run(seconds / PERIOD)
