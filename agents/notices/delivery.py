@@ -1,7 +1,7 @@
 """Queues the notices that the root sends to this node, and delivers them in the background.
 
-Each channel has its own queue, so a mailer that hangs delays only mail. A notice that fails is not
-tried again: the failure goes to the log, and to the cluster's events.
+Each channel has its own queue, so a mailer that hangs delays only mail. A notice that fails
+goes back into its queue after a pause. The failure goes to the log, and to the cluster's events.
 """
 
 import json
@@ -30,9 +30,26 @@ from rackbank.policy.classes import NoticeRules
 
 QUEUED_MAX = 2000
 """For each channel. More are dropped, and count as failures."""
+RETRY_PAUSES_S = 10.0, 60.0, 300.0, 900.0, 2400.0
+"""After each failure of one notice. They add up to about an hour."""
 COMMAND_USER = "nobody"
 """The policy names the command, and the operator key must not give root on every node."""
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
+
+
+@dataclass(eq=False)
+class _Queued:
+    """A notice that waits for its turn in one channel, and how often it has failed there."""
+
+    channel: Channel
+    notice: Notice
+    failures: int = 0
+
+    @property
+    def subject(self) -> tuple[object, ...]:
+        """What a later notice has in common with one that it makes out of date."""
+        notice = self.notice
+        return self.channel, notice.user, notice.uid, notice.service_class, notice.reason
 
 
 @dataclass(eq=False)
@@ -46,15 +63,17 @@ class NoticeDelivery:
     _terminals: Path = terminals.PSEUDO_TERMINALS
 
     def __post_init__(self) -> None:
-        self._queues: dict[Channel, trio.MemorySendChannel[Notice]] = {}
+        self._queues: dict[Channel, trio.MemorySendChannel[_Queued]] = {}
+        self._failed: dict[tuple[object, ...], _Queued] = {}
+        """By subject, the notices that are to be tried again."""
         senders: dict[Channel, Callable[[Notice, NoticeRules], Awaitable[None]]] = {
             "terminal": self._write_to_terminals,
             "mail": self._mail,
             "command": self._run_command,
         }
         for channel, send in senders.items():
-            self._queues[channel], queue = trio.open_memory_channel[Notice](QUEUED_MAX)
-            self._nursery.start_soon(self._send_forever, channel, queue, send)
+            self._queues[channel], queue = trio.open_memory_channel[_Queued](QUEUED_MAX)
+            self._nursery.start_soon(self._send_forever, queue, send)
 
     async def answer(self, text: str) -> NodeReply:
         """Returns as soon as the notices are queued. A query with no text delivers nothing."""
@@ -62,7 +81,7 @@ class NoticeDelivery:
             deliver = DELIVERIES.validate_json(text)
             for notice in deliver.notices:
                 try:
-                    self._queues[deliver.channel].send_nowait(notice)
+                    self._queues[deliver.channel].send_nowait(_Queued(deliver.channel, notice))
                 except trio.WouldBlock:
                     self._fail(deliver.channel, Failure(f"{QUEUED_MAX:,} are waiting already"))
         channels = await run_sync(self._channels, self._rules(), abandon_on_cancel=True)
@@ -82,21 +101,37 @@ class NoticeDelivery:
 
     async def _send_forever(
         self,
-        channel: Channel,
-        queue: trio.MemoryReceiveChannel[Notice],
+        queue: trio.MemoryReceiveChannel[_Queued],
         send: Callable[[Notice, NoticeRules], Awaitable[None]],
     ) -> None:
-        async for notice in queue:
+        async for each in queue:
+            if each.failures and self._failed.get(each.subject) is not each:
+                continue  # An episode's beginning must not be told after its end.
+            self._failed.pop(each.subject, None)
             try:
-                if (rules := self._rules()) and getattr(rules, channel):
-                    await send(await _with_name_and_uid(notice), rules)
+                if (rules := self._rules()) and getattr(rules, each.channel):
+                    await send(await _with_name_and_uid(each.notice), rules)
             except (Failure, OSError) as error:
-                self._fail(channel, error)
+                self._retry_or_give_up(each, error)
 
-    def _fail(self, channel: Channel, error: Exception) -> None:
+    def _retry_or_give_up(self, queued: _Queued, error: Exception) -> None:
+        if queued.failures == len(RETRY_PAUSES_S) or len(self._failed) >= QUEUED_MAX:
+            self._fail(queued.channel, error, "; it has given up")
+            return
+        if not queued.failures:
+            self._fail(queued.channel, error, "; it will try again")
+        self._failed[queued.subject] = queued
+        self._nursery.start_soon(self._queue_again, queued)
+
+    async def _queue_again(self, queued: _Queued) -> None:
+        await trio.sleep(RETRY_PAUSES_S[queued.failures])
+        queued.failures += 1
+        await self._queues[queued.channel].send(queued)
+
+    def _fail(self, channel: Channel, error: Exception, sequel: str = "") -> None:
         stderr = {"stderr": error.stderr} if isinstance(error, ProgramFailed) else {}
-        log.warning("notice_failed", channel=channel, reason=str(error), **stderr)
-        self._report(DeliveryFailed(channel, str(error)))
+        log.warning("notice_failed", channel=channel, reason=f"{error}{sequel}", **stderr)
+        self._report(DeliveryFailed(channel, f"{error}{sequel}"))
 
     async def _write_to_terminals(self, notice: Notice, _: NoticeRules) -> None:
         by_owner = await run_sync(terminals.terminals_by_owner, self._terminals)
@@ -109,7 +144,7 @@ class NoticeDelivery:
     async def _mail(self, notice: Notice, rules: NoticeRules) -> None:
         address = mail.address_of(rules.mail or "", notice)
         if not (sendmail := await run_sync(mail.find_sendmail, abandon_on_cancel=True)):
-            raise Failure("no node has a sendmail; install a mailer on one")
+            raise Failure("no node has a sendmail, so install a mailer on this one")
         await run_program([sendmail, "-i", "--", address], mail.mail_for(address, notice))
 
     async def _run_command(self, notice: Notice, rules: NoticeRules) -> None:

@@ -12,6 +12,8 @@ from rackbank.policy.owners import USER
 
 _PLAIN_ADDRESS = re.compile(r"\w[\w.+=$-]*(@\w[\w.-]*)?", re.ASCII)
 _QUOTABLE = re.compile(r"[\w .+=$'@\\-]{1,255}", re.ASCII)
+_BEYOND_ASCII = re.compile(r"[^\x00-\x7f]")
+"""Such a character may stand wherever a letter may. See RFC 6532, 3.2."""
 _SUBJECTS = {
     (False, "began"): "Your work is being slowed down",
     (False, "ended"): "Your work is no longer being slowed down",
@@ -30,10 +32,11 @@ def address_of(template: str, notice: Notice) -> str:
         return template
     if not notice.user:
         raise Failure(f"uid {notice.uid} has no name to make an address of")
-    if _PLAIN_ADDRESS.fullmatch(address := template.replace(USER, notice.user)):
-        return address
+    name = _BEYOND_ASCII.sub("x", plain_text(notice.user))
+    if _PLAIN_ADDRESS.fullmatch(template.replace(USER, name)):
+        return template.replace(USER, notice.user)
     local, at, domain = template.partition("@")
-    if USER in domain or not _QUOTABLE.fullmatch(notice.user):
+    if USER in domain or not _QUOTABLE.fullmatch(name):
         raise Failure(f"the name {quoted(notice.user)} can't be part of an address")
     escaped = local.replace(USER, notice.user).replace("\\", "\\\\")  # See RFC 5322, 3.2.4.
     return f'"{escaped}"{at}{domain}'

@@ -17,7 +17,6 @@ from rackbank.hierarchy.notices.messages import (
     CHANNELS,
     DELIVERIES,
     TOPIC,
-    Channel,
     Channels,
     Deliver,
     Notice,
@@ -36,6 +35,8 @@ from rackbank.topology.location import natural_sort_key
 
 BATCH_MAX = 50
 """How many beginnings and ends are told at a time."""
+SENDERS_MAX = 3
+"""How many nodes are asked in turn to send a mail, or to run the command."""
 PAUSE_PERIODS = 2
 PAUSE_S_PER_MEMBER = 0.01
 """Between batches, since each asks every node."""
@@ -99,6 +100,8 @@ class Notifier:
         totals = yield Call(self._view.settings.address, GetTotals())
         if not ((rules := self._rules()) and isinstance(totals, DomainTotals)):
             return  # Meanwhile notices were turned off, or another member became the root.
+        if not channels:
+            return  # No node answered. Nothing is recorded, so the next batch has these again.
         work = [(node, row) for node, rows in by_node.items() for row in rows]
         writer, notices = NoticeWriter(self._documents.policy, totals, work), []
         for change in changes:
@@ -123,20 +126,26 @@ class Notifier:
         channels: Mapping[str, Channels],
     ) -> Coroutine[None]:
         """Every machine writes to its terminals. One node mails, and one runs the command."""
-        if not channels:
-            self._log.record("undelivered", "/", "no node answered, so notices were not delivered")
-            return
         to_users = tuple(each for each in notices if each.user or each.uid is not None)
         if rules.terminal and to_users:
             one_each = {each.terminals: nodes[name] for name, each in channels.items()}
             yield from self._ask([*one_each.values()], Deliver("terminal", to_users))
         if rules.mail and to_users:
-            yield from self._ask([nodes[_sender("mail", channels)]], Deliver("mail", to_users))
+            yield from self._ask_one(nodes, channels, Deliver("mail", to_users))
         if rules.command:
-            sender = nodes[_sender("command", channels)]
-            yield from self._ask([sender], Deliver("command", tuple(notices)))
+            yield from self._ask_one(nodes, channels, Deliver("command", tuple(notices)))
 
-    def _ask(self, nodes: Sequence[MemberInfo], deliver: Deliver) -> Coroutine[None]:
+    def _ask_one(
+        self, nodes: Mapping[str, MemberInfo], channels: Mapping[str, Channels], deliver: Deliver
+    ) -> Coroutine[None]:
+        """Asks the nodes that have the program, in turn. If none has, the first reports that."""
+        able = [name for name, each in channels.items() if deliver.channel in each.installed]
+        for name in sorted(able or channels, key=natural_sort_key)[:SENDERS_MAX]:
+            if (yield from self._ask([nodes[name]], deliver)):
+                return
+
+    def _ask(self, nodes: Sequence[MemberInfo], deliver: Deliver) -> Coroutine[bool]:
+        """Returns whether every node has taken the notices."""
         query = NodeQuery(TOPIC, DELIVERIES.dump_json(deliver).decode())
         replies = yield from ask_machines(nodes, query, CHANNELS)
         if silent := [each.name for each in nodes if each.name not in replies]:
@@ -144,9 +153,4 @@ class Notifier:
                 f"{listed(silent)} didn't confirm taking notices for delivery by {deliver.channel}"
             )
             self._log.record("undelivered", silent[0], text)
-
-
-def _sender(channel: Channel, channels: Mapping[str, Channels]) -> str:
-    """The first node that has the program. If none has, the first node will report that."""
-    able = [name for name, each in channels.items() if channel in each.installed]
-    return min(able or channels, key=natural_sort_key)
+        return not silent

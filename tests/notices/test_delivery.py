@@ -136,6 +136,9 @@ def test_mail_has_users_text_only_in_its_body(node):
         ("{user}@example.org", "DOM\\ana", '"DOM\\\\ana"@example.org'),
         ("{user}@example.org", "ana b", '"ana b"@example.org'),
         ("{user}", "-oQ", '"-oQ"'),
+        ("{user}@example.org", "zoë", "zoë@example.org"),
+        ("{user}@example.org", "अनिता", "अनिता@example.org"),
+        ("{user}@example.org", "李 娜", '"李 娜"@example.org'),
         ("ops@example.org", "", "ops@example.org"),
     ],
 )
@@ -143,7 +146,9 @@ def test_a_name_makes_one_address(template, user, address):
     assert mail.address_of(template, replace(NOTICE, user=user)) == address
 
 
-@pytest.mark.parametrize("user", ["", "|sh", "/etc/passwd", "a,b", "a\nBcc: b", 'a"b', "ana\n"])
+@pytest.mark.parametrize(
+    "user", ["", "|sh", "/etc/passwd", "a,b", "a\nBcc: b", 'a"b', "ana\n", "a\x85b", "ë,b"]
+)
 def test_other_names_get_no_mail(user):
     with pytest.raises(Failure, match="address"):
         mail.address_of("{user}", replace(NOTICE, user=user))
@@ -174,7 +179,7 @@ def test_failures_are_reported_without_what_the_program_printed(node):
     (node.folder / "tell").unlink()
     node.deliver({"mail": [NOTICE], "command": [NOTICE]}, lambda: len(node.failures) == 2)
     reasons = {each.channel: each.reason for each in node.failures}
-    assert reasons["mail"].endswith("sendmail exited with status 75")
+    assert reasons["mail"].endswith("sendmail exited with status 75; it will try again")
     assert "No such file" in reasons["command"]
 
 
@@ -182,3 +187,27 @@ def test_a_full_queue_drops_notices_and_says_so(node, monkeypatch):
     monkeypatch.setattr(delivery, "QUEUED_MAX", 3)
     node.deliver({"mail": [NOTICE] * 5}, lambda: node.failures)
     assert node.failures[0].reason == "3 are waiting already"
+
+
+def test_a_notice_is_tried_again_until_it_is_sent_or_given_up(node, monkeypatch):
+    monkeypatch.setattr(delivery, "RETRY_PAUSES_S", (0, 0))
+    runs, sent = node.folder / "runs", node.folder / "sent"
+    node.script("sendmail", f"echo >>{runs}; [ $(wc -l <{runs}) = 3 ] && touch {sent}")
+    node.script("tell", f"cat >>{node.folder}/lines; exit 1")
+    notices = {"mail": [NOTICE], "command": [NOTICE]}
+    node.deliver(notices, lambda: sent.exists() and len(node.failures) == 3)
+    assert sorted((each.channel, each.reason.partition("; ")[2]) for each in node.failures) == [
+        ("command", "it has given up"),
+        ("command", "it will try again"),
+        ("mail", "it will try again"),
+    ]
+    assert len((node.folder / "lines").read_text().splitlines()) == 3
+
+
+def test_a_beginning_that_failed_isnt_told_after_the_end(node, monkeypatch):
+    monkeypatch.setattr(delivery, "RETRY_PAUSES_S", (0,))
+    node.script("tell", f"cat >>{node.folder}/lines; exit 1")
+    notices = [NOTICE, replace(NOTICE, state="ended")]
+    node.deliver({"command": notices}, lambda: any("given up" in e.reason for e in node.failures))
+    told = [json.loads(line)["state"] for line in (node.folder / "lines").read_text().splitlines()]
+    assert told == ["began", "ended", "ended"]

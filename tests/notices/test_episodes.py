@@ -2,6 +2,7 @@
 
 import pytest
 
+from rackbank.common.rpc import ErrorReply
 from rackbank.hierarchy import events
 from rackbank.hierarchy.notices.messages import CHANNELS, DELIVERIES, Channels
 from rackbank.hierarchy.queries.users import ROWS, UserWork
@@ -277,6 +278,19 @@ def test_each_machine_writes_once_and_a_node_with_a_mailer_mails():
     site.wait(15)
     assert len([each for each in site.sent if each[0] == "terminal"]) == 3
     assert {node for channel, node, _ in site.sent if channel != "terminal"} == {"r2n2"}
+
+
+def test_another_node_mails_if_the_first_doesnt_take_the_notice():
+    site = Site()
+
+    def answer(node, query):
+        is_refused = node == "r1n1" and query.topic != "processes" and query.text
+        return ErrorReply("out of descriptors") if is_refused else site.answer(node, query)
+
+    site.members.answer_query = answer
+    site.demand("ana", 4)
+    site.wait(20)
+    assert [node for channel, node, _ in site.sent if channel == "mail"] == ["r1n2"]
 
 
 def test_failures_reach_the_events_without_a_flood():
