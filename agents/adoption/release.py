@@ -26,7 +26,7 @@ from rackbank.agents.cgroups.home import HomeCgroup, has_systemd, home_name
 from rackbank.agents.cgroups.meters import MeterContext
 from rackbank.agents.cluster_folder import ClusterFolder
 from rackbank.agents.directory import directory
-from rackbank.agents.folders import SYSTEM_STATE
+from rackbank.agents.folders import DEV_PLAN, SYSTEM_STATE
 from rackbank.agents.memory.settings import OWN_PREFIX, MemoryWriter
 from rackbank.agents.state_folder import (
     USERS,
@@ -185,6 +185,11 @@ class NodeRelease:
             with contextlib.suppress(FileNotFoundError):
                 cgroup.set_weight(weights.get(name, cgroup.default_weight))
                 cgroup.set_quota(None)
+        # The quota of `--cpus` goes with its agent, except where it stands for a machine's size.
+        is_dev = (self._state.parent.parent / DEV_PLAN).exists()
+        if home and not is_dev and running_pid(self._state) in (None, os.getpid()):
+            with contextlib.suppress(FileNotFoundError):
+                home.work.set_quota(None)
 
     def _record(self) -> MemberRecord:
         return read_record(self._state) or MemberRecord("")

@@ -22,15 +22,15 @@ POLICY = '[classes.web]\nshare = 1\nmax = 0.05\nmatch.units = ["web"]\n'
 class CappedWork:
     """One agent, whose `max` binds an adopted unit with a quota of its own, and work of `exec`."""
 
-    def __init__(self, trial):
-        self.trial, self.machine = trial, trial.machine()
+    def __init__(self, trial, *flags):
+        self.trial, self.machine, self.flags = trial, trial.machine(), flags
         self.unit = self.machine.cgroup("web.service")
         self.unit.set_quota(0.9, 50_000)
         trial.init(POLICY, "--period=0.25", "--mode=banking")
         self.start()
 
     def start(self):
-        self.trial.start("n1", self.machine, f"--cgroup={self.machine.path}")
+        self.trial.start("n1", self.machine, f"--cgroup={self.machine.path}", *self.flags)
         self.agent = self.trial.agents["n1"]
 
     def load(self):
@@ -116,6 +116,22 @@ def test_an_agent_whose_children_die_with_it_leaves_no_cap_at_its_exit(work):
     work.agent.wait()
     assert work.is_free()
     assert not work.shells()
+
+
+@pytest.mark.cgroups
+@pytest.mark.slow
+def test_the_quota_of_the_cpus_flag_goes_with_its_agent_and_comes_back(tmp_path, monkeypatch):
+    monkeypatch.setenv("INVOCATION_ID", "1")  # In a unit, there is no grace to wait for.
+    with trial_in(tmp_path) as trial:
+        work = CappedWork(trial, "--cpus=0.5")
+        work.load()
+        node = work.own.parent()
+        assert node.quota() == 0.5
+        work.agent.terminate()
+        work.agent.wait()
+        assert node.quota() is None
+        work.start()
+        eventually(lambda: node.quota() == 0.5)
 
 
 @pytest.mark.cgroups
