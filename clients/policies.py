@@ -6,13 +6,15 @@
 import contextlib
 import difflib
 import math
+import os
+import stat
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from rackbank.agents.cluster_folder import ClusterFolder
-from rackbank.agents.folders import DEV_PLAN
+from rackbank.agents.cluster_folder import POLICY, ClusterFolder
+from rackbank.agents.folders import DEV_PLAN, write_file
 from rackbank.agents.network.local_client import ask, await_tree
 from rackbank.agents.operator import publish
 from rackbank.banking.budgets import entitlements
@@ -149,7 +151,10 @@ def set_keys(
     *,
     create: bool,
 ) -> Json:
-    """Edits one class in the text of the policy in force, and applies the result."""
+    """Edits one class in the text of the policy in force, and applies the result.
+
+    The cluster folder's policy file follows, or applying it later would undo the change.
+    """
     if not (keys or create):
         raise BadInput("there is nothing to set; give a key, such as --share or --max")
     await_tree(folder)
@@ -158,7 +163,21 @@ def set_keys(
     change = PolicyChange(folder, text, "the new policy")
     # Check against the version that was edited, so that a concurrent change isn't overwritten.
     applied = change.apply(in_force["version"] if check_version is None else check_version)
-    return applied | {"changes": change.changes()}
+    path = folder / POLICY
+    is_saved = applied["changed"] and _update_file(path, in_force["text"], text)
+    return applied | {"changes": change.changes(), "file": str(path) if is_saved else None}
+
+
+def _update_file(path: Path, before: str, after: str) -> bool:
+    """Rewrites a policy file, unless it has edits of its own or can't be written."""
+    with contextlib.suppress(BadInput, OSError):
+        if read_text(path).strip() == before.strip() and os.access(path, os.W_OK):
+            status = (real := path.resolve()).stat()
+            write_file(real, after, stat.S_IMODE(status.st_mode))
+            with contextlib.suppress(PermissionError):
+                os.chown(real, status.st_uid, status.st_gid)
+            return True
+    return False
 
 
 def find_version(history: list[Json], wanted: int | str) -> Json:

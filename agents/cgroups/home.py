@@ -151,6 +151,11 @@ class HomeCgroup:
             _disable_unused_cpu(self.cgroup.parent())
         return True
 
+    def work_pids(self) -> set[int]:
+        with contextlib.suppress(OSError):  # A lease's cgroup may go meanwhile.
+            return {pid for cgroup in _subtree(self.work) for pid in cgroup.pids()}
+        return set()
+
     def destroy(self) -> None:
         """Kills the work and removes the home. This is done only to a dev cluster."""
         deadline = time.monotonic() + _REMOVAL_TIMEOUT_S

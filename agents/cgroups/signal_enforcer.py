@@ -74,13 +74,6 @@ def recorded_processes(record: WorkRecord) -> list[tuple[str, psutil.Process]]:
     return found
 
 
-def kill_recorded(record: WorkRecord) -> None:
-    roots = [process for _, process in recorded_processes(record)]
-    for process in [*roots, *descendants(roots)]:
-        with contextlib.suppress(psutil.Error):
-            process.kill()
-
-
 @dataclass
 class _ClassProcesses:
     """The processes of one class, each with its CPU time at the last count."""

@@ -18,9 +18,11 @@ from dataclasses import replace
 from pathlib import Path
 from subprocess import DEVNULL
 
+import psutil
+
 from rackbank.agents import json_files
 from rackbank.agents.cgroups.home import HomeCgroup, home_name
-from rackbank.agents.cgroups.signal_enforcer import kill_recorded
+from rackbank.agents.cgroups.signal_enforcer import descendants, recorded_processes
 from rackbank.agents.cleanup import dismiss_cleanup
 from rackbank.agents.cluster_folder import FILES, POLICY, ClusterFolder, create_cluster_folder
 from rackbank.agents.dev.plan import DevPlan, PlannedMember
@@ -39,6 +41,7 @@ _SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
 SEEDS = 3
 _START_TIMEOUT_S = 60.0
 _STOP_TIMEOUT_S = 5.0
+_WORK_GRACE_S = 2.0
 _POLL_S = 0.05
 
 
@@ -109,22 +112,33 @@ class DevCluster:
                 self.signal(names, signal.SIGKILL)
                 self._ends_within(_STOP_TIMEOUT_S, names)
 
-    def down(self) -> None:
-        """Stops the agents, and kills their work."""
+    def down(self) -> tuple[int, int]:
+        """Ends the agents and their work. Returns how many agents and other processes ran."""
         names = [member.name for member in self.plan().members]
         with uninterruptible():
+            agents = sum(self.pid(name) is not None for name in names)
             self.end(names, signal.SIGTERM)
+            homes, work = [], []
             for name in names:
                 record = MemberRecord(ClusterFolder.open(self.folder).configuration.id)
                 with contextlib.suppress(BadInput):
                     record = read_record(self._state(name)) or record
                 dismiss_cleanup(self._state(name))
-                kill_recorded(record.work)
+                work += [process for _, process in recorded_processes(record.work)]
                 if home := HomeCgroup.find(home_name(record.cluster_id, name), record.work):
-                    home.destroy()
+                    homes.append(home)
+            work += descendants(work)
+            for pid in (pid for home in homes for pid in home.work_pids()):
+                with contextlib.suppress(psutil.Error):
+                    work.append(psutil.Process(pid))
+            _end_work(work)
+            for home in homes:
+                home.destroy()
+            for name in names:
                 clear_leases(self._state(name))
             shutil.rmtree(self.folder / "run", ignore_errors=True)
             (self.folder / FAULTS).unlink(missing_ok=True)
+        return agents, len(work)
 
     def uses_signals(self) -> bool:
         records = [read_record(self._state(member.name)) for member in self.plan().members]
@@ -240,6 +254,26 @@ class DevCluster:
         return True
 
 
+def _end_work(work: list[psutil.Process]) -> None:
+    """Sends SIGTERM, and after a grace SIGKILL to whatever is left, with its new children."""
+    for process in work:
+        with contextlib.suppress(psutil.Error):
+            process.terminate()
+            process.resume()
+    deadline = time.monotonic() + _WORK_GRACE_S
+    while (work := [*filter(_is_running, work)]) and time.monotonic() < deadline:
+        time.sleep(_POLL_S)
+    for process in [*work, *descendants(work)]:
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+
+
+def _is_running(process: psutil.Process) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
 @contextlib.contextmanager
 def _handled_by(handler: Callable[[int, object], None]) -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
@@ -290,7 +324,7 @@ class FaultInjector:
         self._members = {member.name: member for member in cluster.plan().members}
 
     def end(self, target: str, signal_number: signal.Signals) -> list[str]:
-        names = self._running(target)
+        names = self.running(target)
         self._cluster.end(names, signal_number)
         return names
 
@@ -301,7 +335,7 @@ class FaultInjector:
             self._cluster.start(name, wipe=wipe, location=location)
 
     def pause(self, target: str, seconds: float) -> list[str]:
-        names = self._running(target)
+        names = self.running(target)
         with interruptible():
             try:
                 self._cluster.signal(names, signal.SIGSTOP)
@@ -337,7 +371,7 @@ class FaultInjector:
         json_files.save(self._cluster.folder / FAULTS, as_dict(faults))
         time.sleep(RELOAD_S)
 
-    def _running(self, target: str) -> list[str]:
+    def running(self, target: str) -> list[str]:
         if not (names := [name for name in self._resolve(target) if self._cluster.pid(name)]):
             raise Failure(f"{quoted(target)} isn't running; start it with `rackbank dev start`")
         return names

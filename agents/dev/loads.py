@@ -12,13 +12,14 @@ from typing import NamedTuple
 import psutil
 
 from rackbank.agents.cgroups.signal_enforcer import cpu_time_s
-from rackbank.agents.dev.cluster import DevCluster, interruptible, uninterruptible
+from rackbank.agents.dev.cluster import DevCluster, FaultInjector, interruptible, uninterruptible
 from rackbank.agents.dev.plan import DevPlan
 from rackbank.agents.folders import DEFAULT_PERIOD_S, DEV_PLAN
-from rackbank.common.errors import Failure
+from rackbank.common.errors import BadInput, Failure, quoted
 
 SPIN = ("sh", "-c", "while kill -0 $PPID; do :; done")
 """A command that keeps one CPU busy until its parent exits."""
+_SPIN_FOR_EVER = ("sh", "-c", "exec >/dev/null 2>&1; while :; do :; done")
 _START_TIMEOUT_S = 60.0
 _BEFORE_EXEC: list[list[str]] = [[], ["-m", "rackbank", "exec"]]
 
@@ -74,6 +75,23 @@ class DevLoads:
             for load in self._running:
                 load.child.wait()
             self._running.clear()
+
+
+def keep_busy(cluster: DevCluster, service_class: str, target: str) -> list[str]:
+    """Leaves a busy process on each of the target's running nodes, and returns their names."""
+    members = map(cluster.member, FaultInjector(cluster).running(target))
+    if not (nodes := [each.name for each in members if not each.manager_only]):
+        raise BadInput(f"{quoted(target)} is manager-only; name a node")
+    loads = DevLoads(cluster.folder)
+    with interruptible():
+        try:
+            for node in nodes:  # In turn, so that a refusal is printed once.
+                loads.start(service_class, node, _SPIN_FOR_EVER)
+                loads.wait_until_running()
+        except BaseException:
+            loads.stop()
+            raise
+    return nodes
 
 
 @contextlib.contextmanager

@@ -61,6 +61,7 @@ def up(
     Example:
       rackbank dev up --racks 2 --nodes 2
     """
+    from rackbank.agents.cluster_folder import POLICY
     from rackbank.agents.dev.cluster import DevCluster
     from rackbank.agents.dev.plan import make_plan
     from rackbank.clients.policies import DEV_ADOPTION_WARNING
@@ -86,10 +87,31 @@ def up(
         f"Started {counted(racks * nodes, 'node')} of {plan.cpus:.3g} CPUs in "
         f"{counted(racks, 'rack')}. Logs are in {cluster.folder / folders.DEV_MEMBERS}."
     )
+    note(f"The policy is in {cluster.folder / POLICY}.")
     if url:
         note(f"The page is at {url}")
     if folders.find_cluster(None) != cluster.folder:
         note(f"To reach it: export RACKBANK_CLUSTER={shlex.quote(str(cluster.folder))}")
+
+
+@dev.command(epilog=_TARGETS)
+@click.argument("service_class", metavar="CLASS", shell_complete=options.class_names)
+@click.argument("target", default="/")
+@options.dev_folder_option
+def load(service_class: str, target: str, folder: str | None) -> None:
+    """Start a busy process in a class, on every node or on TARGET's. It runs until `dev down`.
+
+    \b
+    Example:
+      rackbank dev load research r1n1
+    """
+    from rackbank.agents.dev.cluster import DevCluster
+    from rackbank.agents.dev.loads import keep_busy
+
+    cluster = DevCluster(options.dev_folder(folder))
+    cluster.plan()  # Refuses a real cluster's folder.
+    Cluster(cluster.folder).explain(service_class)  # Refuses an unknown class.
+    note(f"{service_class} is busy on {listed(keep_busy(cluster, service_class, target))}.")
 
 
 @dev.command()
@@ -97,13 +119,17 @@ def up(
 def down(folder: str | None) -> None:
     """Stop the members and their work, and remove their cgroups. The logs stay.
 
+    Work gets SIGTERM, and SIGKILL two seconds later.
+
     \b
     Example:
       rackbank dev down
     """
     from rackbank.agents.dev.cluster import DevCluster
 
-    DevCluster(options.dev_folder(folder)).down()
+    agents, processes = DevCluster(options.dev_folder(folder)).down()
+    work = f", and {processes:,} {'process' if processes == 1 else 'processes'} in their classes"
+    note(f"Stopped {counted(agents, 'agent')}{work if processes else ''}.")
 
 
 @dev.command()

@@ -150,6 +150,8 @@ def set_keys(
 ) -> None:
     """Change one class of the policy in force, and keep all else, comments included.
 
+    The policy.toml in the cluster folder gets the change too, unless it has edits of its own.
+
     CLASS may be a template, or an instance, which then becomes an exception. `default` removes a
     key, so that the template's applies again. The class / has the top-level --half-life.
 
@@ -166,8 +168,10 @@ def set_keys(
     if not as_json:
         _print_changes(data["changes"])
     _print_applied(data, as_json)
-    if data["changed"] and not as_json:
-        note("If you keep the policy in a file, renew it: rackbank policy show > policy.toml")
+    if data["file"] and not as_json:
+        note(f"Saved in {data['file']}.")
+    elif data["changed"] and not as_json:
+        note("No file was changed. To save the policy in force: rackbank policy show > FILE")
 
 
 @policy.command()

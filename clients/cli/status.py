@@ -1,5 +1,6 @@
 """Commands that show the cluster's state: `status`, `shares`, `explain` and `events`."""
 
+import contextlib
 from collections import Counter
 from datetime import datetime
 
@@ -10,11 +11,14 @@ from rackbank.clients.cli.output import counted, note, print_json, print_table, 
 from rackbank.clients.cluster import EVENTS_MAX, Cluster
 from rackbank.common.aliases import Json
 from rackbank.common.amounts import format_cpus, format_part
-from rackbank.common.errors import BadInput, listed
+from rackbank.common.errors import BadInput, Failure, listed
+from rackbank.topology.location import domains
 
 _SHARE_COLUMNS = "TARGET", "USAGE", "DEMAND", "THROTTLED"
 _BREAKDOWN_ROWS_MAX = 12
 """For each rack or node, once it has too many classes to show them all."""
+_COUNTED_NODES_MAX = 200
+"""Adding up the nodes' CPUs asks every manager, so `shares` does it only in a small cluster."""
 
 
 @click.command()
@@ -137,7 +141,7 @@ def shares(of: str, by: str | None, show_all: bool, folder: str | None, as_json:
     elif by:
         _print_breakdown(data, show_all)
     else:
-        _print_shares(data, show_all)
+        _print_shares(data, _describe_capacity(cluster, data), show_all)
     if data.get("unreached"):
         warn(f"the manager of {listed(data['unreached'])} didn't answer, so that is left out")
 
@@ -147,7 +151,22 @@ def format_unmanaged(data: Json) -> str:
     return ", ".join(named)
 
 
-def _print_shares(data: Json, show_all: bool) -> None:
+def _describe_capacity(cluster: Cluster, shares: Json) -> str:
+    """The capacity, and why it is less than the nodes' CPUs, if it noticeably is."""
+    capacity, of, cpus = shares["capacity"], shares.get("of", "/"), 0.0
+    if 0 < shares.get("cluster_nodes", 0) <= _COUNTED_NODES_MAX:
+        with contextlib.suppress(Failure):
+            cpus = sum(
+                each["cpus"]
+                for each in cluster.status()["members"]
+                if each["state"] == "alive" and of in (each["name"], *domains(each["location"]))
+            )
+    if cpus - capacity < max(0.01, 0.005 * cpus):
+        return f"{capacity:,.2f} CPUs"
+    return f"{capacity:,.2f} of {cpus:,.2f} CPUs (work in no class takes the rest)"
+
+
+def _print_shares(data: Json, capacity_text: str, show_all: bool) -> None:
     capacity, titles = data["capacity"], class_rows.past_use_columns(data)
     tree = [*class_rows.tree_rows(data["classes"], show_all=show_all)]
     rows = [
@@ -160,7 +179,7 @@ def _print_shares(data: Json, show_all: bool) -> None:
     ]
     print_table(["CLASS", *_SHARE_COLUMNS, *titles], rows, "<>>>>" + ">" * len(titles))
     where = "" if data.get("of", "/") == "/" else f"{printable(data['of'])}: "
-    click.echo(f"\n{where}capacity {capacity:,.2f} CPUs, mode {output.format_modes(data)}")
+    click.echo(f"\n{where}capacity {capacity_text}, mode {output.format_modes(data)}")
     if unmanaged := format_unmanaged(data):
         click.echo(f"unmanaged, beside that: {unmanaged}")
     for line in class_rows.describe_templates(data.get("templates", ()), show_all=show_all):

@@ -195,6 +195,7 @@ def _shares_table(
         {
             "of": of,
             "capacity": round(totals.capacity, 6),
+            "cluster_nodes": cluster.nodes,
             "classes": classes,
             "templates": _templates(written, policy),
             "has_half_life": written.has_half_life,

@@ -6,13 +6,16 @@ import signal
 import subprocess
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
+from click.testing import CliRunner
 from pytest import approx  # noqa: PT013
 
 from rackbank.agents.cluster_folder import EXAMPLE_POLICY, ClusterFolder
 from rackbank.clients import Cluster
+from rackbank.clients.cli.status import shares as show_shares
 from tests.real import (
     COMMAND,
     as_json,
@@ -68,6 +71,42 @@ def test_a_max_holds_with_cpu_to_spare_and_a_share_of_zero_runs(up, tmp_path):
     assert [each["throttled"] > 0 for each in as_json("shares")["classes"]] == [True, False]
 
 
+def test_load_runs_until_down_and_set_saves_the_policy_unless_its_file_was_edited(up):
+    started, _ = up("--racks", 1, "--nodes", 2, "--cpus", 0.05)
+    file = Cluster().folder / "policy.toml"
+    assert str(file) in started.stderr
+    assert '"web"' in rackbank("dev", "load", "wbe", expect=2).stderr
+    assert rackbank("dev", "load", "web").stderr == "web is busy on r1n1, r1n2.\n"
+    eventually(lambda: Cluster().shares("r1n2")["classes"][0]["usage"] > 0)
+
+    assert str(file) in rackbank("policy", "set", "batch", "--share", 130).stderr
+    assert file.read_text() == Cluster().policy()["text"] == EXAMPLE_POLICY.replace("30", "130")
+    file.write_text(edited := file.read_text() + "# not applied yet\n")
+    assert Cluster().set_keys("web", {"share": 1})["file"] is None
+    assert file.read_text() == edited
+    stopped = "Stopped 2 agents, and 2 processes in their classes.\n"
+    assert rackbank("dev", "down").stderr == stopped
+
+
+@pytest.mark.parametrize(
+    ("of", "capacity", "text"),
+    [
+        ("/", 1.29, "1.29 of 1.60 CPUs (work in no class takes the rest)"),
+        ("/", 1.599, "1.60 CPUs"),
+        ("/r1", 0.8, "0.80 CPUs"),
+        ("r2n1", 0.3, "0.30 of 0.40 CPUs (work in no class takes the rest)"),
+    ],
+)
+def test_shares_says_why_the_capacity_is_less_than_the_nodes_have(monkeypatch, of, capacity, text):
+    states = dict.fromkeys(NODES, "alive") | {"r1n3": "dead"}
+    rows = [{"name": n, "location": f"/{n[:2]}", "cpus": 0.4, "state": states[n]} for n in states]
+    shares = {"of": of, "capacity": capacity, "cluster_nodes": 4, "classes": []}
+    shares |= {"mode": "banking", "nodes_by_mode": {}}
+    cluster = SimpleNamespace(shares=lambda _: shares, status=lambda: {"members": rows})
+    monkeypatch.setattr("rackbank.clients.cli.status.Cluster", lambda _: cluster)
+    assert f"capacity {text}, mode banking" in CliRunner().invoke(show_shares).stdout
+
+
 def test_a_dev_cluster_from_up_to_down(up, tmp_path):
     up()
     status = as_json("status")
@@ -98,8 +137,9 @@ def test_a_dev_cluster_from_up_to_down(up, tmp_path):
     eventually(lambda: len(list(folder.glob("members/*/documents/*.json"))) == 2 * len(NODES))
 
     # Work outlives its agent, and `down` still finds it.
+    ignores_sigterm = "trap '' TERM; sleep 600 & trap - TERM; echo $!; wait"
     work = subprocess.Popen(
-        [*COMMAND, "exec", "--class=extra", "--node=r2n2", "sh", "-c", "sleep 600 & echo $!; wait"],
+        [*COMMAND, "exec", "--class=extra", "--node=r2n2", "sh", "-c", ignores_sigterm],
         stdout=subprocess.PIPE,
     )
     grandchild = int(work.stdout.readline())
@@ -112,7 +152,7 @@ def test_a_dev_cluster_from_up_to_down(up, tmp_path):
     assert is_running(grandchild)
     pid = members()["r2n1"]["pid"]
     rackbank("dev", "down")
-    assert work.wait(10) == -signal.SIGKILL
+    assert work.wait(10) == -signal.SIGTERM
     eventually(lambda: not (is_running(grandchild) or is_running(pid)))
     eventually(lambda: not cgroups_of(ClusterFolder.open(folder).configuration.id))
 

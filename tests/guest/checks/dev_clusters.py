@@ -89,7 +89,7 @@ def check_dev_cluster(cleanup):
     processes = [agent_pid(node) for node in NODES]
     processes += [int((scope / "agent/cgroup.procs").read_text()) for scope in scopes]
     rackbank("dev", "down")
-    assert [child.wait(10) for child in work] == [-signal.SIGKILL] * len(work)
+    assert [child.wait(10) for child in work] == [-signal.SIGTERM] * len(work)
     assert not homes()
     assert not run("systemctl", "list-units", "--all", "--no-legend", "rackbank-*").stdout
     assert not any(Path(f"/proc/{pid}").exists() for pid in processes)
