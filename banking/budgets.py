@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import NamedTuple
 
-from rackbank.banking.water_filling import greedy_parts, water_level
+from rackbank.banking.water_filling import water_level
 from rackbank.policy.classes import TOP, Policy, ServiceClass, parent_of
 
 BUDGET_MIN = 1e-20
@@ -57,17 +57,6 @@ def entitlements(
             budget = result[parent].budget
             result |= divide_budget(policy, parent, budget, capacity, wanted, requested)
     return {name: result[name] for name in policy.classes}
-
-
-def dues(policy: Policy, capacity: float, entitled: Mapping[str, Entitlement]) -> dict[str, float]:
-    """What the policy would give each class if it wanted everything, and the others no more."""
-    due, shares = {TOP: capacity}, policy.relative_share
-    for parent in (TOP, *policy.classes):
-        if children := policy.children.get(parent):
-            bids = [(shares[n], entitled[n].floor, entitled[n].demand) for n in children]
-            for name, cpus in zip(children, greedy_parts(due[parent], bids), strict=True):
-                due[name] = min(cpus, policy.classes[name].cap(capacity))
-    return {name: max(due[name], entitled[name].target) for name in policy.classes}
 
 
 def capped_demand(

@@ -1,8 +1,8 @@
 """Decides which classes are short of their due, held by a cap, or hogging.
 
-The root decides, so the page, `top`, `explain` and the metrics agree on every member. It judges
-each class against its own target, on averages over the last few seconds, and a class leaves a
-state at a milder threshold than it enters it. So neither noise nor a burst makes a state flicker.
+A class's *due* is its target, averaged over the last few seconds, so it never exceeds what the
+class wants. The root decides, so the page, `top`, `explain` and the metrics agree on every member.
+A class leaves a state at a milder threshold than it enters it, so that noise can't make it flicker.
 """
 
 import math
@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from rackbank.banking.budgets import Entitlement, dues
+from rackbank.banking.budgets import Entitlement
 from rackbank.banking.reports import UsageReport
 from rackbank.common.amounts import format_cpus, format_part
 from rackbank.policy.classes import Policy, ancestry, parent_of
@@ -20,9 +20,9 @@ State = Literal["short", "hogging", "capped", "waiting", "ok", "idle"]
 
 # Each pair is the threshold for entering a state, and the one for staying in it.
 SHORT_PART = 0.75, 0.87
-"""Of the target. Light work that only waits its turn seems to lack less than a quarter."""
+"""Of the due. Light work that only waits its turn seems to lack less than a quarter."""
 HOG_RATIO = 1.5, 1.25
-"""To the target, while another class is short."""
+"""To the due, while another class is short."""
 MAJORITY_PART, MAJORITY_RATIO = (0.55, 0.5), (2.0, 1.7)
 """Of the cluster, and to an instance's part by share among the classes that have work. A class
 that the policy names is meant to borrow all that it can, so this doesn't apply to one."""
@@ -52,7 +52,7 @@ class RecentUse(NamedTuple):
 
     state: str = "idle"
     usage: float = 0.0
-    target: float = 0.0
+    due: float = 0.0
 
 
 @dataclass(slots=True)
@@ -60,7 +60,7 @@ class _Averages:
     """What the root remembers of one class that has work."""
 
     usage: float
-    target: float
+    due: float
     held: float
     state: State = "ok"
     busy_at: float = -math.inf
@@ -95,7 +95,7 @@ class ClassStates:
 
     def recent(self) -> dict[str, tuple[str, float, float]]:
         """Each `RecentUse`, as a plain tuple."""
-        return {name: (e.state, e.usage, e.target) for name, e in self._averages.items()}
+        return {name: (e.state, e.usage, e.due) for name, e in self._averages.items()}
 
     def judge(
         self,
@@ -112,20 +112,19 @@ class ClassStates:
         usage = tree.roll_up({name: load[0] for name, load in report.loads.items()})
         demand = tree.roll_up({name: load[1] for name, load in report.loads.items()})
         held = set() if observing else _beneath_caps(tree, report, entitled, usage, demand)
-        confined = _confined(tree, report, entitled, usage, demand)
         for name in dict.fromkeys([*self._averages, *filter(demand.__getitem__, demand)]):
             used, wanted = usage.get(name, 0.0), demand.get(name, 0.0)
-            target = confined.get(name) or (entitled[name].target if wanted else 0.0)
+            target = entitled[name].target if wanted else 0.0
             is_held = name in held and wanted > WANTING_RATIO * used
             each = self._averages.get(name)
             if each is None or _is_woken(each, wanted):
                 each = self._averages[name] = _Averages(used, target, is_held)
             each.usage += weight * (used - each.usage)
-            each.target += weight * (target - each.target)
+            each.due += weight * (target - each.due)
             if wanted:
                 each.held += weight * (is_held - each.held)
                 each.busy_at = now
-            if wanted - used > SLIGHT_CPUS or name in confined:
+            if wanted - used > SLIGHT_CPUS:
                 each.wanting_at = now
             if now - each.busy_at > LINGER_S:
                 del self._averages[name]
@@ -139,14 +138,14 @@ class ClassStates:
             is_wanting = now - each.wanting_at <= LINGER_S
             if is_wanting and each.held > HELD_PART[each.state == "capped"]:
                 each.state = "capped"
-            elif is_wanting and each.usage < SHORT_PART[each.state == "short"] * each.target:
+            elif is_wanting and each.usage < SHORT_PART[each.state == "short"] * each.due:
                 each.state, is_any_short = "short", True
             else:
                 others.append((name, each))
         in_use = sum(each.usage for name, each in self._averages.items() if not parent_of(name))
         for name, each in others:
             stays, used = each.state == "hogging", each.usage
-            is_over = used > max(HOG_RATIO[stays] * each.target, each.target + SLIGHT_CPUS)
+            is_over = used > max(HOG_RATIO[stays] * each.due, each.due + SLIGHT_CPUS)
             has_most = (
                 used > MAJORITY_PART[stays] * capacity
                 and in_use > FULL_PART[stays] * capacity
@@ -159,32 +158,8 @@ class ClassStates:
 
 def _is_woken(before: _Averages, demand: float) -> bool:
     """Whether a class that only had a shell has started work, and so needs fresh averages."""
-    is_shell = before.wanting_at == -math.inf and max(before.usage, before.target) < IDLE_CPUS
+    is_shell = before.wanting_at == -math.inf and max(before.usage, before.due) < IDLE_CPUS
     return is_shell and demand > SLIGHT_CPUS
-
-
-def _confined(
-    tree: Policy,
-    report: UsageReport,
-    entitled: Mapping[str, Entitlement],
-    usage: Mapping[str, float],
-    demand: Mapping[str, float],
-) -> dict[str, float]:
-    """The due of each class that wants all of its nodes, while others take CPUs that it is due.
-
-    Demand is never estimated above a node's CPUs, so such a class's target understates its wants.
-    """
-    is_full = sum(load[0] for load in report.loads.values()) > FULL_PART[False] * report.capacity
-    filling = tree.roll_up({name: row[1] for name, row in report.contention.items() if row[1]})
-    names = [
-        name
-        for name, cpus in filling.items()
-        if cpus > demand[name] / 2 > 0
-        and demand[name] < min(entitled[name].budget, report.capacity)
-        and (is_full or demand[name] > WANTING_RATIO * usage[name])
-    ]
-    due = dues(tree, report.capacity, entitled) if names else {}
-    return {name: due[name] for name in names}
 
 
 def _beneath_caps(
@@ -222,14 +197,14 @@ def state_without_demand(running: int, waiting: int) -> State:
 
 def summarize(subject: str, recent: RecentUse, capacity: float) -> str:
     """One sentence about a class's state, which begins with `subject`."""
-    state, usage, target = recent
-    gets, due = f"{format_cpus(usage)} CPUs", format_cpus(target)
+    state, usage, due_cpus = recent
+    gets, due = f"{format_cpus(usage)} CPUs", format_cpus(due_cpus)
     match state:
         case "short":
             return f"{subject} is short: it gets {gets} of the {due} that it is due."
         case "capped":
             return f"{subject} is held by a max: it gets {gets}, and wants more."
-        case "hogging" if usage > HOG_RATIO[True] * target:
+        case "hogging" if usage > HOG_RATIO[True] * due_cpus:
             return f"{subject} is hogging: it takes {gets} where it is due {due}."
         case "hogging":
             part = format_part(min(1.0, usage / capacity) if capacity else 1.0)

@@ -1,9 +1,9 @@
 """Explains why a class gets the CPU that it gets, for `rackbank explain` and `rackbank top`.
 
-It needs only the cluster's summed reports. It starts from the class's *due*: what the policy would
-give the class if it wanted everything and no unmanaged work ran. The gap between due and usage is
-then attributed to causes, and the cause that takes most is the class's *limit*. "Floors" are the
-other classes' `node_min`.
+It needs only the cluster's summed reports. It starts from what the class *could have*: what the
+policy would give it if it wanted everything and no unmanaged work ran. The gap between that and its
+usage is attributed to causes, and the cause that takes most is the class's *limit*. What the class
+is *due* is only its target, which never exceeds its demand. "Floors" are other classes' `node_min`.
 """
 
 import math
@@ -36,8 +36,8 @@ Limit = Literal[
 Cause = Limit | Literal["mode"]
 
 SIGNIFICANT_LOSS = 0.08
-"""The part of its due that a class must lose to a cause for the cause to be reported. One period's
-figures vary by less."""
+"""The part of what it could have that a class must lose to a cause for the cause to be reported.
+One period's figures vary by less."""
 SIGNIFICANT_UNMANAGED_LOSS = 0.15
 """The same threshold for unmanaged work. There is always some, such as the kernel's own."""
 STARVED_PART = 0.25
@@ -122,14 +122,15 @@ class _Analysis:
         self.denied_by_floors = sum(row[3] for row in rows)
         busy = [leaf for leaf in leaves if totals.demand.get(leaf)] or [*leaves]
         greedy = {**totals.demand, **dict.fromkeys(busy, math.inf)}
-        self.due = entitlements(policy, capacity, greedy, totals.requests)[name].target
+        self.could_have = entitlements(policy, capacity, greedy, totals.requests)[name].target
         self.entitled = self._entitlements(policy)
+        self.due = self.entitled[name].target
         self.requested = sum(totals.requests.get(leaf, 0.0) for leaf in leaves)
         self.moved_by_requests = 0.0
         """The CPUs by which pods' requests raise the class's target, or if negative, lower it."""
         if totals.requests:
             by_policy = entitlements(policy, capacity, totals.demand)[name].target
-            self.moved_by_requests = self.entitled[name].target - by_policy
+            self.moved_by_requests = self.due - by_policy
 
     def _entitlements(self, policy: Policy) -> dict[str, Entitlement]:
         return entitlements(policy, self.capacity, self.totals.demand, self.totals.requests)
@@ -147,7 +148,7 @@ class _Analysis:
         """The text for this period, unless the period is at odds with the last few seconds."""
         if not self.recent or self.recent.state in ("idle", "waiting"):
             return found.text
-        state, target = self.recent.state, self.entitled[self.name].target
+        state = self.recent.state
         summary = summarize(self.name, self.recent, self.capacity)
         is_held = capped is not None and capped in ancestry(self.name)
         if state == "capped":
@@ -155,12 +156,12 @@ class _Analysis:
         elif state == "short":
             agrees = not is_held and self._is_short()
         elif state == "hogging":
-            takes_much = min(HOG_RATIO[True] * target, MAJORITY_PART[True] * self.capacity)
+            takes_much = min(HOG_RATIO[True] * self.due, MAJORITY_PART[True] * self.capacity)
             if agrees := self.usage > takes_much and not is_held:
                 return f"{summary} {self._hog_advice(found)}"
         else:
             is_wanting = self.demand - self.usage > SLIGHT_CPUS
-            is_behind = is_held or self.usage < SHORT_PART[False] * target
+            is_behind = is_held or self.usage < SHORT_PART[False] * self.due
             agrees = not (is_wanting and is_behind) and bool(self.demand or not self.recent.usage)
         if agrees:
             return found.text
@@ -168,7 +169,7 @@ class _Analysis:
         return f"{summary} That is over the last few seconds. In the last period {latest}."
 
     def _own_requests_text(self) -> str:
-        by_policy = self.entitled[self.name].target - self.moved_by_requests
+        by_policy = self.due - self.moved_by_requests
         return (
             f"{self._usage_text()}, because pods request {_cpus(self.requested)} of it. The policy "
             f"alone would give it {_cpus(by_policy)}, but a pod always gets its request. For less, "
@@ -205,14 +206,14 @@ class _Analysis:
         if self.totals.is_one_machine:
             significant.pop("placement", None)
         if not self.demand:
-            significant = {"demand": self.due}
+            significant = {"demand": self.could_have}
         elif is_enforced and self._is_significant("past_use", lost := self._lost_to_past()):
             significant["past_use"] = lost
         if is_enforced and self._is_significant("requests", -self.moved_by_requests):
             significant["requests"] = -self.moved_by_requests
         ranked = sorted(significant, key=lambda cause: -significant[cause]) or ["none"]
         if ranked[0] == "demand" and self._is_held_by_floors(losses["node_min"]):
-            # The class wants little beside its due, but more work there would gain it nothing.
+            # The class wants little, but more work on those nodes would gain it nothing.
             significant["node_min"] = losses["node_min"]
             ranked = list(dict.fromkeys(["node_min", *ranked]))
         if ranked[0] in ("none", "demand") and self._is_short():
@@ -230,20 +231,18 @@ class _Analysis:
     def _is_short(self) -> bool:
         """Whether the class is marked as short, and this period bears that out."""
         is_marked = self.recent is not None and self.recent.state == "short"
-        fills_its_nodes = self.filling_demand > self.demand / 2
-        owed = self.due if fills_its_nodes else self.entitled[self.name].target
-        return is_marked and self.usage < SHORT_PART[True] * owed
+        return is_marked and self.usage < SHORT_PART[True] * self.due
 
     def _is_significant(self, cause: Cause, loss: float) -> bool:
         part = SIGNIFICANT_UNMANAGED_LOSS if cause == "unmanaged" else SIGNIFICANT_LOSS
-        return loss > self.due * part + 1e-9
+        return loss > self.could_have * part + 1e-9
 
     def _lost_to_past(self) -> float:
         """The CPUs by which past use lowers the class's target."""
         if not self.policy.factors:
             return 0.0
         plain = self._entitlements(self.policy.with_factors({}))
-        return plain[self.name].target - self.entitled[self.name].target
+        return plain[self.name].target - self.due
 
     def _is_held_by_floors(self, loss: float) -> bool:
         """Whether other classes' `node_min` denies the class much of what it wants."""
@@ -253,17 +252,17 @@ class _Analysis:
         )
 
     def _losses(self) -> dict[Cause, float]:
-        """Attributes the gap between the class's due and its usage to causes, in CPUs."""
+        """Attributes the gap between what the class could have and its usage to causes, in CPUs."""
         # "At best" means with no unmanaged work.
-        due_at_best = self.due * (1 + self.unmanaged / self.capacity)
-        wanted_at_best = min(due_at_best, self.demand + self.unmanaged)
-        wanted = min(self.due, self.demand)
+        most_at_best = self.could_have * (1 + self.unmanaged / self.capacity)
+        wanted_at_best = min(most_at_best, self.demand + self.unmanaged)
+        wanted = min(self.could_have, self.demand)
         short = max(0.0, wanted - self.usage)
         floors = min(short, max(0.0, wanted - (self.demand - self.denied_by_floors)))
         losses: dict[Cause, float] = {"demand": 0.0, "placement": 0.0, "node_min": floors}
         losses["unmanaged"] = wanted_at_best - wanted
         fills_its_nodes = self.filling_demand > self.demand / 2
-        losses["placement" if fills_its_nodes else "demand"] += due_at_best - wanted_at_best
+        losses["placement" if fills_its_nodes else "demand"] += most_at_best - wanted_at_best
         if self.mode == "observe":  # No floor is enforced, and nothing corrects for placement.
             losses |= {"node_min": 0.0, "mode": short}
         elif self.mode == "static":
@@ -276,10 +275,11 @@ class _Analysis:
 
     def _binding_cap(self) -> str | None:
         """The class whose `max` holds this one: itself, an ancestor or a descendant, if any."""
+        is_wanting = self.demand > self.usage * WANTING_RATIO
+        if self.mode == "observe" or not (is_wanting and self.policy.capped):
+            return None
         usage, demand = map(self.policy.roll_up, (self.totals.usage, self.totals.demand))
         throttled = self.policy.roll_up(self.totals.throttled)
-        if self.mode == "observe" or self.demand <= self.usage * WANTING_RATIO:
-            return None
 
         def is_held(each: str) -> bool:
             cap, target = self.policy.classes[each].cap(self.capacity), self.entitled[each].target
@@ -289,9 +289,8 @@ class _Analysis:
             return own
         # A cap on one child limits the parent only while no other child takes up the slack.
         held = [each for each in self._descendants() if is_held(each)]
-        target = self.entitled[self.name].target
-        gain = self._target_without_caps({*held}) - target if held else 0.0
-        if gain > max(SIGNIFICANT_LOSS * target, target - self.usage):
+        gain = self._target_without_caps({*held}) - self.due if held else 0.0
+        if gain > max(SIGNIFICANT_LOSS * self.due, self.due - self.usage):
             return max(held, key=lambda each: demand[each] - usage[each])
         return None
 
@@ -330,7 +329,10 @@ class _Analysis:
         return f"No other class uses any, so for more, add {more}."
 
     def _usage_text(self) -> str:
-        return f"{self.name} gets {_cpus(self.usage)} ({format_part(self.usage / self.capacity)})"
+        return f"{self.name} gets {self._amount(self.usage)}"
+
+    def _amount(self, cpus: float) -> str:
+        return f"{_cpus(cpus)} ({format_part(cpus / self.capacity)})"
 
     def _whose(self, name: str) -> str:
         return "its" if name == self.name else f"{name}'s"
@@ -361,36 +363,37 @@ class _Analysis:
         return f"{gets}. It is busy on {where}, where other classes need CPUs too. {advice}"
 
     def _cause_text(self, cause: Cause) -> str:
-        gets = self._usage_text()
-        due = f"{_cpus(self.due)} ({format_part(self.due / self.capacity)})"
+        gets, due, most = self._usage_text(), self._amount(self.due), self._amount(self.could_have)
+        is_short = self.usage < 0.9 * self.due
+        gets_less = f"{gets} of the {due} that it is due"
+        gets_less = gets_less if is_short else f"{gets} of the {most} that it could have"
         nodes = "one node" if self.nodes == 1 else f"{self.nodes:,} nodes"
         few = f"only {nodes}"
         if not self.is_node_count_exact:
             nodes, few = "nodes", "too few nodes"
-        gets_less = f"{gets} of the {due} that it is due, because"
-        is_short = self.usage < 0.9 * min(self.due, self.demand)
         has_other_nodes = not (self.totals.is_one_machine or self.may_be_everywhere)
         # Reports count only the nodes where it lacks CPU, so it may have light work on all others.
         is_uneven = self.filling_demand < self.demand - SLIGHT_CPUS
+        is_busy = "wants more CPU" if is_uneven else "is busy"
         move = "spread its work more evenly" if is_uneven else "run it on more nodes"
         move = move if self.filling_demand else "move some of its work to less busy nodes"
         match cause:
             case "demand" if not self.demand and (self.running or self.waiting):
-                return f"{self.name} uses no CPU just now. It could have {due}."
+                return f"{self.name} uses no CPU just now. It could have {most}."
             case "demand" if not self.demand:
-                return f"{self.name} is idle. It could have {due}, which others may use meanwhile."
+                return f"{self.name} is idle. It could have {most}, which others may use meanwhile."
             case "demand" if self.usage < (1 - STARVED_PART) * self.demand:
                 wants = f"wants only about {_cpus(self.demand)}"
-                return f"{gets}, and {wants}. With more work it could have {due}."
+                return f"{gets}, and {wants}. With more work it could have {most}."
             case "demand":
-                return f"{gets}, and wants little or no more. With more work it could have {due}."
+                return f"{gets}, and wants little or no more. With more work it could have {most}."
             case "unmanaged":
                 usage = self.totals.unmanaged
                 named = sorted(usage.keys() - {OTHER_WORK}, key=lambda name: -usage[name])
                 largest = f" (most of all {listed(named[:3])})" if named else ""
                 return (
                     f"{gets}, because unmanaged work takes {_cpus(self.unmanaged)} of the {nodes} "
-                    f"where it is busy{largest}. Match that work to a class, or stop it; "
+                    f"where it {is_busy}{largest}. Match that work to a class, or stop it; "
                     "`rackbank adopt plan` lists it."
                 )
             case "requests":
@@ -400,34 +403,36 @@ class _Analysis:
                 )
             case "node_min" if requests := self._others_requests():
                 return (
-                    f"{gets_less} on the {nodes} where it is busy, other classes keep what their "
-                    f"pods request ({requests}), and their node_min. Lower those."
+                    f"{gets_less}, because on the {nodes} where it {is_busy}, other classes keep "
+                    f"what their pods request ({requests}), and their node_min. Lower those."
                 )
             case "node_min":
                 remedy = f", or {move}" if has_other_nodes else ""
                 return (
-                    f"{gets_less} on the {nodes} where it is busy, other classes keep their "
-                    f"node_min ({listed(self._others_node_mins())}). Lower those{remedy}."
+                    f"{gets_less}, because on the {nodes} where it {is_busy}, other classes keep "
+                    f"their node_min ({listed(self._others_node_mins())}). Lower those{remedy}."
                 )
             case "placement" if not has_other_nodes:
-                return self._crowded_text(f"{gets} of the {due} that it is due")
+                return self._crowded_text(gets_less)
             case "placement" if self.mode == "static" and is_short:
                 return (
-                    f"{gets_less} it is busy on {few} and plain weights don't make up for that. "
-                    f"Use `rackbank mode banking`, or {move}."
+                    f"{gets_less}, because it {is_busy} on {few} and plain weights don't make up "
+                    f"for that. Use `rackbank mode banking`, or {move}."
                 )
             case "placement":
                 is_full = self.usage >= 0.9 * self.demand
                 where = "which it fills" if is_full else "which other classes need too"
                 return (
-                    f"{gets} and could have {due}, but it is busy on {few}, {where}. "
+                    f"{gets_less}, because it {is_busy} on {few}, {where}. "
                     f"{move.capitalize()}; `rackbank shares --by node` shows where it is."
                 )
             case "past_use":
                 return f"{gets}, and wants more, but classes that have used less go first."
             case "mode":
                 advice = "Use `rackbank mode banking`."
-                return f"{gets_less} the mode is observe, and nothing is enforced. {advice}"
+                return (
+                    f"{gets_less}, because the mode is observe, and nothing is enforced. {advice}"
+                )
         if self.mode == "observe":
             return f"{gets}, and is due {due}; the mode is observe, and nothing is enforced."
         return f"{gets}, all that the policy gives it just now. {self._advice()}"

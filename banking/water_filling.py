@@ -5,7 +5,7 @@ the ideal allocation are all computed this way.
 """
 
 import math
-from bisect import bisect_left, bisect_right
+from bisect import bisect_left
 from collections.abc import Sequence
 
 Bid = tuple[float, float, float]
@@ -44,34 +44,6 @@ def water_level(total: float, bids: Sequence[Bid]) -> float | None:
     low, high = corners[index - 1] if index else 0.0, corners[index]
     slope = math.fsum([w for w, floor, demand in rising if floor / w <= low < demand / w])
     return min(high, low + (total - taken(low)) / slope) if slope else high
-
-
-def greedy_parts(total: float, bids: Sequence[Bid]) -> list[float]:
-    """What each bidder would get if it alone wanted everything. Every weight must be positive."""
-    steps = sorted(
-        step
-        for weight, floor, demand in bids
-        if demand > floor
-        for step in ((floor / weight, weight), (demand / weight, -weight))
-    )
-    levels, taken, slopes = [0.0], [math.fsum([min(bid[1:]) for bid in bids])], [0.0]
-    for level, change in steps:
-        taken.append(taken[-1] + slopes[-1] * (level - levels[-1]))
-        levels.append(level)
-        slopes.append(max(0.0, slopes[-1] + change))
-
-    def part(weight: float, floor: float, demand: float) -> float:
-        def with_greed(corner: int) -> float:
-            own = weight * levels[corner]
-            return taken[corner] + own - min(demand, max(own, floor))
-
-        corner = max(0, bisect_right(range(len(levels)), total, key=with_greed) - 1)
-        level = levels[corner]
-        is_counted = floor / weight <= level < demand / weight
-        slope = max(weight, slopes[corner] + (0.0 if is_counted else weight))
-        return min(total, max(floor, weight * (level + (total - with_greed(corner)) / slope)))
-
-    return [part(*bid) for bid in bids]
 
 
 def water_fill(total: float, bids: Sequence[Bid]) -> list[float]:

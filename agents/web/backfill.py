@@ -1,7 +1,7 @@
 """Fills the gaps in the page's charts of a day and a week from the nodes' own hourly history.
 
 An agent samples only while it serves HTTP, but the nodes have recorded all along. They don't record
-a class's due, so for these hours it is the class's entitlement, as `rackbank usage` counts it.
+a class's due, so these hours have only its usage.
 """
 
 import json
@@ -11,7 +11,7 @@ from functools import partial
 from rackbank.agents.computing import compute_aside
 from rackbank.agents.history import queries, records
 from rackbank.agents.history.hours import HourRow
-from rackbank.agents.history.records import USAGE, USAGE_BY_FRACTION, UsageRecord
+from rackbank.agents.history.records import USAGE, UsageRecord
 from rackbank.agents.web.class_history import SPANS, ClassHistory
 from rackbank.agents.web.routes import LocalCaller
 from rackbank.policy.classes import ancestry
@@ -60,12 +60,10 @@ def _add_page(hours: dict[int, UsageRecord], text: str) -> int | None:
     return following
 
 
-def _means(hour: UsageRecord) -> dict[str, tuple[float, float]]:
-    """Each class's usage and entitlement in CPUs, with each parent's as the sum of its leaves'."""
-    means = defaultdict[str, tuple[float, float]](lambda: (0.0, 0.0))
+def _means(hour: UsageRecord) -> dict[str, float]:
+    """Each class's usage in CPUs, with each parent's as the sum of its leaves'."""
+    means = defaultdict[str, float](float)
     for leaf, amounts in hour.classes.items():
-        if used_s := amounts[USAGE]:
-            entitled_s = amounts[USAGE_BY_FRACTION] / used_s * hour.capacity
-            for name in ancestry(leaf):
-                means[name] = means[name][0] + used_s / HOUR_S, means[name][1] + entitled_s / HOUR_S
+        for name in ancestry(leaf) if amounts[USAGE] else ():
+            means[name] += amounts[USAGE] / HOUR_S
     return means

@@ -2,9 +2,10 @@
 
 The nodes' own history would take a request to every node, and has no record of a class's due. So
 an agent that serves the page sums its samples of the root's figures, and keeps them in `page.db`.
-`backfill.py` fills in the hours before that.
+`backfill.py` fills in the usage of the hours before that.
 """
 
+import math
 import sqlite3
 from array import array
 from collections import defaultdict
@@ -44,15 +45,16 @@ class _Sums:
 
     seconds: float = 0.0
     classes: defaultdict[str, list[float]] = field(
-        default_factory=lambda: defaultdict(lambda: [0.0, 0.0, 0.0])
+        default_factory=lambda: defaultdict(lambda: [0.0, 0.0])
     )
-    """The CPU-seconds that each class used and was due, and the seconds for which it had work."""
+    """The CPU-seconds that each class used and was due. The due is NaN if it isn't known."""
 
     def add(self, seconds: float, classes: Iterable[tuple[str, Iterable[float]]]) -> None:
         self.seconds += seconds
-        for name, (used, due, busy) in classes:
+        for name, (used, due) in classes:
             sums = self.classes[name]
-            sums[:] = sums[0] + used, sums[1] + due, sums[2] + busy
+            sums[0] += used
+            sums[1] += due
 
     def encode(self) -> bytes:
         """As one text and one array, so that finding a class needn't decode the others."""
@@ -83,7 +85,7 @@ class ClassHistory:
         busy = [each for each in classes if each["state"] != "idle"]
         for minute, start, end in records.time_buckets(since, until, 60):
             if (s := end - start) > 0:
-                rows = ((e["name"], (e["recent_usage"] * s, e["due"] * s, s)) for e in busy)
+                rows = ((e["name"], (e["recent_usage"] * s, e["due"] * s)) for e in busy)
                 self._unsaved[minute].add(s, rows)
         for minute in sorted(self._unsaved)[: -SPANS["hour"].steps]:  # The disk hangs.
             del self._unsaved[minute]
@@ -97,12 +99,10 @@ class ClassHistory:
             log.warning("storing_failed", kind="page", reason=str(error))
 
     async def read(self, name: str, span: str, now: float) -> Json:
-        """A chart's points. Usage is a mean over the step, and due over the time with work."""
+        """A chart's points. Each is a mean over its step."""
         step_s, steps = SPANS[span]
         times = range((int(now) // step_s - steps + 1) * step_s, int(now) + 1, step_s)
-        unsaved = [
-            (m, e.seconds, [*e.classes.get(name, (0, 0, 0))]) for m, e in self._unsaved.items()
-        ]
+        unsaved = [(m, e.seconds, [*e.classes.get(name, (0, 0))]) for m, e in self._unsaved.items()]
         sums = defaultdict[int, _Sums](_Sums)
         stored = await self._on_disk(lambda sql: _read(sql, name, step_s, times[0]))
         for at, seconds, values in (*stored, *unsaved):
@@ -112,9 +112,11 @@ class ClassHistory:
             "span": span,
             "step_s": step_s,
             "times": [*times],
-            "usage": [round(used / s, 6) if s else None for s, used, _, _ in points],
-            "due": [round(due / busy, 6) if busy else None for _, _, due, busy in points],
-            "cpu_hours": round(sum(used for _, used, _, _ in points) / 3600, 6),
+            "usage": [round(used / s, 6) if s else None for s, used, _ in points],
+            "due": [
+                None if not s or math.isnan(due) else round(due / s, 6) for s, _, due in points
+            ],
+            "cpu_hours": round(sum(used for _, used, _ in points) / 3600, 6),
         }
 
     async def missing_hours(self, since: int, until: int) -> list[int]:
@@ -124,10 +126,10 @@ class ClassHistory:
         known = await self._on_disk(lambda sql: {at for (at,) in sql.execute(query)})
         return [hour for hour in range(since, until, 3600) if hour not in known]
 
-    async def add_hour(self, hour: int, means: Mapping[str, tuple[float, float]]) -> None:
-        """Stores an hour for which only each class's mean usage and due are known."""
+    async def add_hour(self, hour: int, means: Mapping[str, float]) -> None:
+        """Stores an hour for which only each class's mean usage is known."""
         s, sums = SPANS["day"].step_s, _Sums()
-        sums.add(s, ((name, (usage * s, due * s, s)) for name, (usage, due) in means.items()))
+        sums.add(s, ((name, (usage * s, math.nan)) for name, usage in means.items()))
         steps = dict.fromkeys(range(hour, hour + 3600, s), sums)
         await self._on_disk(lambda sql: _store(sql, steps, [SPANS["day"], SPANS["week"]]))
 
@@ -165,7 +167,7 @@ def _store(sql: sqlite3.Connection, unsaved: dict[int, _Sums], spans: Iterable[S
             for (data,) in sql.execute(query, (step_s, at)).fetchall():
                 seconds, names, packed = _decode(data)
                 values = queries.unpack_series(packed)
-                sums.add(seconds, ((n, values[3 * i : 3 * i + 3]) for i, n in enumerate(names)))
+                sums.add(seconds, ((n, values[2 * i : 2 * i + 2]) for i, n in enumerate(names)))
             sql.execute("REPLACE INTO records VALUES (?, ?, ?)", (step_s, at, sums.encode()))
         # By count, so that a clock that is far ahead erases nothing.
         query = "SELECT time FROM records WHERE step = ? ORDER BY time DESC"
@@ -179,7 +181,7 @@ def _read(
     found = []
     for at, data in sql.execute(_SINCE, (step_s, since)):
         seconds, names, packed = _decode(data)
-        first = 3 * names.index(name) if name in names else None
-        values = (0.0,) * 3 if first is None else queries.unpack_series(packed)[first : first + 3]
+        first = 2 * names.index(name) if name in names else None
+        values = (0.0, 0.0) if first is None else queries.unpack_series(packed)[first : first + 2]
         found.append((at, seconds, [*values]))
     return found

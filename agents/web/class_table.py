@@ -7,7 +7,7 @@ from functools import cached_property
 from operator import itemgetter
 from typing import Any, get_args
 
-from rackbank.banking.class_states import RecentUse, State, summarize
+from rackbank.banking.class_states import SHORT_PART, SLIGHT_CPUS, RecentUse, State, summarize
 from rackbank.common.aliases import Json
 from rackbank.policy.classes import Policy
 from rackbank.policy.owners import decode_part
@@ -24,7 +24,7 @@ _COPIED_KEYS = "name", "state", "due", "demand", "past_use_factor", "past_use_s"
 def class_row(policy: Policy, figures: Json, capacity: float) -> Json:
     """A class's row, from its figures in `shares` or `explain`. Its usage is the recent average."""
     name, found = figures["name"], policy.find(figures["name"])
-    recent = RecentUse(figures["state"], figures["recent_usage"], figures["recent_target"])
+    recent = RecentUse(figures["state"], figures["recent_usage"], figures["due"])
     variable, owner = [(None, None), *(found.owners.items() if found else ())][-1]
     return {key: figures[key] for key in (*_COPIED_KEYS, "running", "waiting")} | {
         "leaf": policy.is_leaf(name),
@@ -33,14 +33,19 @@ def class_row(policy: Policy, figures: Json, capacity: float) -> Json:
         "owner_kind": variable and variable.strip("{}"),
         "summary": summarize("It", recent, capacity),
         "usage": recent.usage,
-        "target": recent.target,
         "of_due": _part_of_due(figures),
         "max": round(found.cap(capacity), 6) if found and found.max else None,
     }
 
 
 def _part_of_due(figures: Json) -> float | None:
-    return round(figures["recent_usage"] / figures["due"], 4) if figures["due"] else None
+    """None for a class that wants too little to be judged, such as a shell that waits its turn."""
+    usage, due = figures["recent_usage"], figures["due"]
+    is_slight = figures["state"] == "ok" and usage < SHORT_PART[True] * due
+    if not due or (is_slight and figures["demand"] - usage <= SLIGHT_CPUS):
+        return None
+    part: float = round(usage / due, 4)
+    return part
 
 
 def badness(figures: Json) -> tuple[int, float, str]:
@@ -50,7 +55,7 @@ def badness(figures: Json) -> tuple[int, float, str]:
     """
     state, usage = figures["state"], figures["recent_usage"]
     measures = {
-        "short": usage / (figures["recent_target"] or math.inf),
+        "short": usage / (figures["due"] or math.inf),
         "capped": usage - figures["demand"],
         "waiting": -figures["waiting"],
     }

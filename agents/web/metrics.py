@@ -10,12 +10,14 @@ import contextlib
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple, get_args
 
 from prometheus_client import Metric, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from starlette.responses import Response
 
+from rackbank.agents.computing import compute_aside
 from rackbank.agents.daemon.health import AgentHealth
 from rackbank.agents.web.class_labels import ClassLabels, UsageCounters
 from rackbank.agents.web.class_table import STATES, TROUBLED_STATES, badness
@@ -37,6 +39,7 @@ MARKED_MAX = 50
 _MEDIA_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _CLASS_AMOUNTS = {
     "target": "What the policy gives a class at the present capacity and demand.",
+    "due": "A class's target, averaged over a few seconds. Its state is judged against this.",
     "usage": "What a class used over the last period.",
     "demand": "An estimate of what a class would have used.",
     "throttled": "How much a class's max held it back.",
@@ -127,14 +130,12 @@ class MetricsRoutes:
             self._member_counts = list(_member_counts(status))
             pause_s = max(RECOUNT_S_MIN, len(status["members"]) / RECOUNTED_PER_S)
             self._recount_at = time.monotonic() + pause_s
+        return await compute_aside(partial(self._of_classes, shares)) + self._member_counts
+
+    def _of_classes(self, shares: Json) -> list[Metric]:
         labels = self._cluster_labels
         labels.update(time.monotonic(), {each["name"]: each["usage"] for each in shares["classes"]})
-        return [
-            *self._shares(shares),
-            *_states(shares, labels),
-            *_past_use(shares, labels),
-            *self._member_counts,
-        ]
+        return [*self._shares(shares), *_states(shares), *_past_use(shares, labels)]
 
     def _shares(self, shares: Json) -> Iterator[Metric]:
         labels, policy = self._cluster_labels, self._health.member.documents.policy
@@ -158,7 +159,7 @@ def _is_leaf(policy: Policy, label: str) -> bool:
     return policy.is_leaf(label) or label in policy.outline.leaves
 
 
-def _states(shares: Json, labels: ClassLabels) -> Iterator[Metric]:
+def _states(shares: Json) -> Iterator[Metric]:
     """The worst leaves are named here even if their other series are summed under a template."""
     leaves = [each for each in shares["classes"] if each["leaf"]]
     counts = Counter(each["state"] for each in leaves)
@@ -171,10 +172,6 @@ def _states(shares: Json, labels: ClassLabels) -> Iterator[Metric]:
         for each in sorted((e for e in leaves if e["state"] == state), key=badness)[:MARKED_MAX]:
             marked.add_metric([each["name"], state], 1)
     yield marked
-    dues = {
-        e["name"]: e["due"] for e in shares["classes"] if labels.label_of(e["name"]) == e["name"]
-    }
-    yield _per("class", "class_due_cpus", "What a class would get if it wanted everything.", dues)
 
 
 def _past_use(shares: Json, labels: ClassLabels) -> Iterator[Metric]:

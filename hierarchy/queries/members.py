@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Collection
+from functools import cache
 
+from rackbank.common.aliases import Json
 from rackbank.common.errors import listed, quoted
 from rackbank.common.rpc import Coroutine, ErrorReply
 from rackbank.common.serialization import as_dict
@@ -10,6 +12,7 @@ from rackbank.hierarchy.documents.distribution import DocumentSync
 from rackbank.hierarchy.documents.modes import Modes
 from rackbank.hierarchy.documents.store import DocumentStore, open_conflicts, revisions, versions_in
 from rackbank.hierarchy.queries.shares import count_instances
+from rackbank.hierarchy.queries.totals import cluster_totals, computed
 from rackbank.hierarchy.queries.walk import TreeWalk, walk_tree
 from rackbank.hierarchy.rpc import Call, Echo
 from rackbank.hierarchy.settings import MemberSettings
@@ -17,6 +20,8 @@ from rackbank.hierarchy.tree.membership import Membership
 from rackbank.hierarchy.tree.view import TreeView
 from rackbank.hierarchy.wire import local, requests
 from rackbank.hierarchy.wire.local import LocalCoroutine, LocalReply
+from rackbank.hierarchy.wire.requests import DomainTotals
+from rackbank.policy.classes import Policy
 from rackbank.topology.location import ROOT, domains, natural_sort_key
 
 PINGS = 5
@@ -26,10 +31,31 @@ SOURCES_AT_ONCE = 16
 
 def get_status(view: TreeView, documents: DocumentStore, _: local.GetStatus) -> LocalCoroutine:
     """Every member and manager, and the versions of the documents in force."""
-    found = yield from walk_tree(view)
+    found, policy = (yield from walk_tree(view)), documents.policy
+    has_instances = ROOT in found.member_lists and policy.templates
+    totals = (yield from cluster_totals(view)) if has_instances else None
+    in_force = {
+        "policy": {
+            "version": documents.in_force["policy"].version,
+            "conflicts": [each.id for each in open_conflicts(documents.history)],
+        },
+        "mode": documents.modes.default,
+        "keys": {
+            "version": documents.full_version_of("keyring")[0],
+            "rotating": len(documents.keyring.keys) > 1,
+        },
+    }
+    rows = len(found.members()) + (len(totals.demand) if totals else 0)
+    return (yield from computed(rows, _status, found, documents.modes, in_force, policy, totals))
+
+
+def _status(
+    found: TreeWalk, modes: Modes, in_force: Json, policy: Policy, totals: DomainTotals | None
+) -> LocalReply:
+    location_key = cache(natural_sort_key)
     members = sorted(
         found.members(),
-        key=lambda e: (natural_sort_key(e.member.location), natural_sort_key(e.member.name)),
+        key=lambda e: (location_key(e.member.location), natural_sort_key(e.member.name)),
     )
     managers: list[dict[str, object]] = []
     for domain in sorted(found.member_lists, key=natural_sort_key):
@@ -40,23 +66,13 @@ def get_status(view: TreeView, documents: DocumentStore, _: local.GetStatus) -> 
             if every_s := member_list.slowed_to_s:
                 rate = member_list.bits_per_s
                 managers[-1]["slowed"] = {"every_s": every_s, "bits_per_s": rate}
-    has_root = ROOT in found.member_lists
-    templates = (yield from count_instances(view, documents.policy)) if has_root else []
     return LocalReply(
         {
-            "members": [_member_as_json(entry, documents.modes) for entry in members],
+            "members": [_member_as_json(entry, modes) for entry in members],
             "managers": managers,
-            "policy": {
-                "version": documents.in_force["policy"].version,
-                "conflicts": [each.id for each in open_conflicts(documents.history)],
-            },
-            "mode": documents.modes.default,
-            "keys": {
-                "version": documents.full_version_of("keyring")[0],
-                "rotating": len(documents.keyring.keys) > 1,
-            },
+            **in_force,
             "unlisted": found.unlisted(),
-            "templates": templates,
+            "templates": count_instances(policy, totals) if totals else [],
         }
     )
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from rackbank.common.rpc import Coroutine
 from rackbank.hierarchy.queries import users
 from rackbank.hierarchy.queries.shares import Descent, descend, is_within
-from rackbank.hierarchy.queries.totals import NO_ROOT
+from rackbank.hierarchy.queries.totals import NO_ROOT, computed
 from rackbank.hierarchy.queries.walk import walk_tree
 from rackbank.hierarchy.rpc import Call
 from rackbank.hierarchy.tree.view import TreeView
@@ -33,6 +33,10 @@ def get_loads(view: TreeView, request: GetLoads) -> LocalCoroutine:
     found = yield from descend(view, ask)
     if ROOT in found.unreached:
         return NO_ROOT
+    return (yield from computed(len(found.rows), _loads_table, found, name))
+
+
+def _loads_table(found: Descent, name: str) -> LocalReply:
     rows = [
         {"name": part.name, "location": location, "members": part.members}
         | {"capacity": round(part.totals.capacity, 3), "busiest": _busiest(part, name)}

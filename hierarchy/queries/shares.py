@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from rackbank.banking.budgets import dues, entitlements
+from rackbank.banking.budgets import entitlements
 from rackbank.banking.class_states import RecentUse, state_without_demand, summarize
 from rackbank.banking.explanation import ClusterTotals, explain
 from rackbank.banking.own_cores import with_own_cores
@@ -26,6 +26,7 @@ from rackbank.hierarchy.queries.totals import (
     class_tree,
     cluster_totals,
     computed,
+    count_classes,
     totals_of,
 )
 from rackbank.hierarchy.queries.walk import VISITS_MAX
@@ -56,7 +57,7 @@ def explain_class(
     except BadInput as error:
         return ErrorReply(str(error), is_bad_input=True)
     arguments = policy, documents.modes, totals, name, not view.contacts()
-    return (yield from computed(policy, totals, _explanation, *arguments))
+    return (yield from computed(count_classes(policy, totals), _explanation, *arguments))
 
 
 def _explanation(
@@ -84,7 +85,7 @@ def _explanation(
     figures = _ClusterFigures(policy, totals)
     recent = None if totals.recent is None else figures.recent(name)
     found = explain(policy, name, sums, modes.default, recent)
-    usage = policy.roll_up(totals.usage)[name]
+    usage = figures.usage[name]
     is_troubled = recent and recent.state in ("short", "hogging")
     trouble = summarize(name, recent, totals.capacity) if recent and is_troubled else ""
     found = with_own_cores(found, name, usage, policy.roll_up(totals.own_cores)[name], trouble)
@@ -97,7 +98,7 @@ def _explanation(
             "notes": [*found.notes],
             "target": round(figures.targets[name], 6),
             "usage": round(usage, 6),
-            "demand": round(policy.roll_up(totals.demand)[name], 6),
+            "demand": round(figures.demand[name], 6),
             "losses": _rounded(found.losses),
             "capacity": round(totals.capacity, 6),
             **figures.as_json(name),
@@ -114,10 +115,9 @@ def _describe_template(policy: Policy, cluster: DomainTotals, name: str) -> str:
     return f"This is a template with {instances} now, and stands here for a new one. "
 
 
-def count_instances(view: TreeView, policy: Policy) -> Coroutine[list[dict[str, object]]]:
-    """Each template, with how many instances have work. Empty if the root doesn't answer."""
-    totals = (yield from cluster_totals(view)) if policy.templates else None
-    return _templates(policy, policy.with_instances(totals.demand)) if totals else []
+def count_instances(policy: Policy, cluster: DomainTotals) -> list[dict[str, object]]:
+    """Each template, with how many instances have work."""
+    return _templates(policy, policy.with_instances(cluster.demand))
 
 
 def _templates(policy: Policy, tree: Policy) -> list[dict[str, object]]:
@@ -139,16 +139,15 @@ class _ClusterFigures:
         self._cluster = cluster
         entitled = entitlements(policy, cluster.capacity, cluster.demand, cluster.requests)
         self.targets = {name: each.target for name, each in entitled.items()}
-        self._dues = dues(policy, cluster.capacity, entitled)
         self._running = policy.roll_up({name: each[0] for name, each in cluster.work.items()})
         self._waiting = policy.roll_up({name: each[1] for name, each in cluster.work.items()})
-        self._usage, self._demand = map(policy.roll_up, (cluster.usage, cluster.demand))
+        self.usage, self.demand = map(policy.roll_up, (cluster.usage, cluster.demand))
 
     def recent(self, name: str) -> RecentUse:
         if known := (self._cluster.recent or {}).get(name):
             return RecentUse(*known)
-        if self._demand[name]:  # The root has yet to judge it.
-            return RecentUse("ok", self._usage[name], self.targets[name])
+        if self.demand[name]:  # The root has yet to judge it.
+            return RecentUse("ok", self.usage[name], self.targets[name])
         running, waiting = int(self._running[name]), int(self._waiting[name])
         return RecentUse(state_without_demand(running, waiting))
 
@@ -160,9 +159,8 @@ class _ClusterFigures:
             "past_use_s": round(seconds, 1),
             "allowance_s": None if left is None else round(left, 1),
             "state": recent.state,
-            "due": round(self._dues[name], 6),
+            "due": round(recent.due, 6),
             "recent_usage": round(recent.usage, 6),
-            "recent_target": round(recent.target, 6),
             "running": int(self._running[name]),
             "waiting": int(self._waiting[name]),
         }
@@ -173,10 +171,11 @@ def _shares_table(
 ) -> LocalReply:
     policy = class_tree(written, cluster)
     figures = _ClusterFigures(policy, cluster)
-    target = figures.targets
+    target, usage, demand = figures.targets, figures.usage, figures.demand
     if of != ROOT:
         target = policy.roll_up(_local_targets(target, cluster, totals))
-    usage, demand, throttled = map(policy.roll_up, (totals.usage, totals.demand, totals.throttled))
+        usage, demand = map(policy.roll_up, (totals.usage, totals.demand))
+    throttled = policy.roll_up(totals.throttled)
     classes = [
         {
             "name": name,
@@ -331,7 +330,9 @@ def get_shares(
             return found.not_found(request.of)
         totals = part.totals
     arguments = documents.policy, documents.modes, cluster, request.of, totals
-    return (yield from computed(documents.policy, cluster, _shares_table, *arguments))
+    return (
+        yield from computed(count_classes(documents.policy, cluster), _shares_table, *arguments)
+    )
 
 
 def get_breakdown(
@@ -344,7 +345,8 @@ def get_breakdown(
     if request.of != ROOT and request.of not in found.domains:
         return found.not_found(request.of)
     arguments = documents.policy, cluster, request.by, found
-    return (yield from computed(documents.policy, cluster, _breakdown_table, *arguments))
+    rows = count_classes(documents.policy, cluster) + len(found.rows)
+    return (yield from computed(rows, _breakdown_table, *arguments))
 
 
 def _breakdown_table(policy: Policy, cluster: DomainTotals, by: str, found: Descent) -> LocalReply:

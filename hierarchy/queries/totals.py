@@ -16,8 +16,8 @@ from rackbank.hierarchy.wire.requests import DomainTotals, GetTotals, MemberList
 from rackbank.policy.classes import Policy
 
 NO_ROOT = ErrorReply("the tree has no root with figures just now; try again in a few seconds")
-INLINE_CLASSES_MAX = 200
-"""An answer about more classes would delay a period, so the driver works it out on the side."""
+INLINE_ROWS_MAX = 200
+"""An answer about more classes or members would delay a period, so it is worked out on the side."""
 
 CountWork = Callable[[], dict[str, tuple[int, int]]]
 """Gives the tasks, leases and VMs that run and that wait in each leaf, if jobs are on."""
@@ -79,11 +79,14 @@ def class_tree(policy: Policy, cluster: DomainTotals, *also: str) -> Policy:
     return with_past_use(tree, factors, lifted)
 
 
-def computed(
-    policy: Policy, cluster: DomainTotals, function: Callable[..., _ReplyT], *arguments: object
-) -> Coroutine[_ReplyT]:
-    """Calls a function that takes time in proportion to the classes. See `Computation`."""
-    if len(policy.classes) + len(cluster.demand) + len(cluster.work) <= INLINE_CLASSES_MAX:
+def count_classes(policy: Policy, cluster: DomainTotals) -> int:
+    """About how many classes `class_tree` would have."""
+    return len(policy.classes) + len(cluster.demand) + len(cluster.work)
+
+
+def computed(rows: int, function: Callable[..., _ReplyT], *arguments: object) -> Coroutine[_ReplyT]:
+    """Calls a function that takes time in proportion to its `rows`. See `Computation`."""
+    if rows <= INLINE_ROWS_MAX:
         return function(*arguments)
     reply: _ReplyT = yield Computation(partial(function, *arguments))
     return reply

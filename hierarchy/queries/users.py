@@ -14,6 +14,7 @@ from pydantic import Field, TypeAdapter
 
 from rackbank.common.errors import quoted
 from rackbank.common.rpc import Coroutine, ErrorReply
+from rackbank.hierarchy.queries.totals import computed
 from rackbank.hierarchy.queries.walk import walk_tree
 from rackbank.hierarchy.rpc import Call
 from rackbank.hierarchy.tree.view import TreeView
@@ -118,6 +119,13 @@ def get_users(view: TreeView, request: GetUsers) -> LocalCoroutine:
         problem = f"{quoted(of)} has {len(nodes):,} nodes, and the limit is {NODES_MAX:,}"
         return ErrorReply(f"{problem}; name a smaller domain", True)
     by_node = yield from sample_nodes(nodes, ProcessQuery(Viewer(request.uid, request.gids)))
+    rows = sum(map(len, by_node.values()))
+    return (yield from computed(rows, _users_table, of, nodes, by_node))
+
+
+def _users_table(
+    of: str, nodes: Sequence[MemberInfo], by_node: dict[str, list[UserWork]]
+) -> LocalReply:
     work = [(node, row) for node, rows in by_node.items() for row in rows]
     users = sorted(by_user(work).items(), key=_load_of, reverse=True)
     silent = sorted({each.name for each in nodes} - by_node.keys(), key=natural_sort_key)

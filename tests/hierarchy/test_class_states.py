@@ -1,18 +1,16 @@
 """Which classes are short, capped or hogging, and that `explain` never says otherwise."""
 
-import math
 import random
 
 import pytest
 
-from rackbank.banking.budgets import dues, entitlements
 from rackbank.banking.class_states import RecentUse
 from rackbank.banking.explanation import ClusterTotals, explain
 from rackbank.banking.reports import UsageReport
 from rackbank.banking.root import BudgetController
 from rackbank.hierarchy import events
 from rackbank.hierarchy.documents.modes import Modes
-from rackbank.hierarchy.wire.local import Explain, GetShares
+from rackbank.hierarchy.wire.local import Explain, GetShares, GetStatus
 from rackbank.policy.file import parse_policy
 from tests.scheduling.cluster import JobCluster, Program, need
 from tests.simulated import PERIOD, POLICY, racks, settled
@@ -89,17 +87,23 @@ def test_a_hog_is_told_from_a_class_that_borrows_what_nobody_wants(policy, loads
 
 
 @pytest.mark.parametrize(
-    ("others", "node_min", "state"), [(8, '"20%"', "short"), (8, 0, "short"), (0, 0, "ok")]
+    ("others", "node_min", "state", "words"),
+    [
+        (8, '"40%"', "short", "of the 8.00 CPUs (12.5%) that it is due"),
+        (8, 0, "ok", "of the 32.00 CPUs (50.0%) that it could have"),
+        (0, 0, "ok", "of the 64.00 CPUs (100.0%) that it could have"),
+    ],
 )
-def test_a_class_on_too_few_nodes_is_short_unless_it_has_the_cluster_to_itself(
-    others, node_min, state
-):
+def test_a_class_on_one_node_is_due_only_what_it_can_use_there(others, node_min, state, words):
     cluster = settled(racks(1, 8), policy=f"[classes.a]\nnode_min = {node_min}\n[classes.b]")
     cluster.demand("a", others)
     cluster.demand("b", 30, "r1n1")
     cluster.run(30)
     found = explained(cluster, "b")
     assert (found["state"], found["limit"]) == (state, "placement")
+    assert found["due"] == pytest.approx(8)
+    assert words in found["text"]
+    assert "is busy on only one node" in found["text"]
     assert "Run it on more nodes" in found["text"]
 
 
@@ -153,7 +157,9 @@ def test_a_class_with_a_little_work_on_every_node_is_told_to_spread_it():
     for name, cpus, nodes in (("b", 8, None), ("a", 0.5, None), ("a", 8, "r1n1")):
         cluster.demand(name, cpus, nodes)
     cluster.run(30)
-    assert "Spread its work more evenly" in explained(cluster, "a")["text"]
+    text = explained(cluster, "a")["text"]
+    assert "it wants more CPU on only one node" in text
+    assert "Spread its work more evenly" in text
 
 
 @pytest.mark.parametrize("mode", ["banking", "static"])
@@ -179,7 +185,7 @@ def test_a_class_that_is_on_every_node_and_fills_none_is_not_told_to_run_on_more
         (70, "ok", "a pod always gets its request"),
         (70, "hogging", "a is hogging"),
         (70, "hogging", "lower the requests"),
-        (10, "short", "could have 70.00 CPUs"),
+        (10, "short", "of the 70.00 CPUs (70.0%) that it is due"),
     ],
 )
 def test_the_text_about_requests_agrees_with_the_state(usage, state, words):
@@ -221,23 +227,21 @@ def test_an_answer_about_many_classes_is_left_to_the_driver():
         cluster.demand(f"u{user}", 1)
     cluster.run(3)
     member = cluster.members.agents["r1n1"].member
-    for request in (GetShares(), Explain("u7")):
+    for request in (GetShares(), Explain("u7"), GetStatus()):
         effects = member.handle(cluster.now, events.RequestReceived(-1, request))
         assert [type(each) for each in effects] == [events.Compute]
     assert len(states_in(cluster)) == 250
 
 
-def test_a_due_is_what_the_class_would_get_if_it_alone_wanted_everything():
-    rng = random.Random(3)
-    for _ in range(60):
-        names = [f"p{p}/c{c}" for p in range(3) for c in range(rng.randint(1, 4))]
-        keys = ["", "", "max = 7", "min = 5"]
-        text = "".join(f"[classes.p{p}]\nshare = {p + 1}\nmin = 20\n" for p in range(3))
-        text += "".join(
-            f'[classes."{n}"]\nshare = {rng.randint(1, 9)}\n{rng.choice(keys)}\n' for n in names
-        )
-        policy, demand = parse_policy(text, "test"), {n: rng.choice([0, 1, 9, 80]) for n in names}
-        found = dues(policy, 100, entitlements(policy, 100, demand))
-        for name in names:
-            greedy = entitlements(policy, 100, demand | {name: math.inf})[name].target
-            assert found[name] == pytest.approx(greedy)
+def test_a_due_follows_the_class_s_own_demand_and_the_others():
+    cluster = settled(racks(1, 4), policy=USERS)
+    for name, cpus in {"light": 0.5, "middling": 2, "ana": 8, "bo": 8}.items():
+        cluster.demand(name, cpus)
+    cluster.run(30)
+    expected = pytest.approx({"light": 2, "middling": 8, "ana": 11, "bo": 11}, rel=0.02)
+    classes = cluster.ask("r1n2", GetShares()).data["classes"]
+    for key in ("due", "target", "usage"):
+        assert {each["name"]: each[key] for each in classes} == expected
+    assert {each["name"]: explained(cluster, each["name"])["due"] for each in classes} == expected
+    assert {each["state"] for each in classes} == {"ok"}
+    assert explained(cluster, "idle")["due"] == 0

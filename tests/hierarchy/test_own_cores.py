@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from rackbank.hierarchy.documents.modes import Modes
 from rackbank.hierarchy.wire.local import Explain
 from rackbank.sims.cluster import world
 from tests.simulated import POLICY, racks, settled
@@ -27,7 +28,9 @@ def test_shares_have_nothing_to_decide_as_far_as_jobs_have_their_own_cores(monke
 
     cluster.demand("a", 0)
     cluster.demand("a", 8, "r1n1")
+    cluster.demand("b", 8, "r1n1")
     cluster.demand("c", 8)
+    cluster.publish("r1n1", "mode", 1, Modes("static").text())
     cluster.run(30)
     found = cluster.ask("r2n1", Explain("a")).data
     assert (found["state"], found["text"][:10]) == ("short", "a is short")

@@ -83,8 +83,7 @@ def test_a_max_holds_on_an_idle_cluster_and_its_throttling_is_shown():
         "past_use_s": 0,
         "allowance_s": None,
         "state": "idle",
-        "due": 88,
-        **dict.fromkeys(["recent_usage", "recent_target", "running", "waiting"], 0),
+        **dict.fromkeys(["due", "recent_usage", "running", "waiting"], 0),
     }
     assert [rows[1][key] for key in ("target", "usage", "demand", "throttled")] == approx(
         [12, 12, 30, 18], abs=0.1

@@ -89,7 +89,7 @@ class LargeCluster(SimulatedAgent):
         if request == "GetShares":
             leaves = {n: sum(u.get(n, 0) for u in self.usage.values()) for n in self.policy.leaves}
             usage = self.policy.roll_up(leaves)
-            amounts = "target", "usage", "demand", "due", "recent_usage", "recent_target"
+            amounts = "target", "usage", "demand", "due", "recent_usage"
             classes = [
                 each | dict.fromkeys(amounts, usage[each["name"]]) | {"state": "ok"}
                 for each in real["classes"]

@@ -180,7 +180,7 @@ def test_a_small_cluster_without_jobs_has_charts_and_takes_a_token(page, tmp_pat
     with serving(SimulatedAgent(cluster, "r1n2"), tmp_path / "token") as server:
         page.goto(server.url.replace("//", "//anyone:0123456789abcdef@"))
         expect(page.locator("#charts h3")).to_have_text(["a", "b", "c"])
-        expect(page.locator("figcaption").first).to_contain_text("usage 16, target 16")
+        expect(page.locator("figcaption").first).to_contain_text("usage 16, due 16")
         view(page, "Jobs")
         expect(page.locator("#jobs")).to_contain_text("Jobs are off")
 

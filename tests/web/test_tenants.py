@@ -179,9 +179,9 @@ async def test_the_charts_cover_a_week_and_survive_a_restart(tmp_path):
     history = ClassHistory(tmp_path)
     history.add(now - 1800, now, [])
     hour, day, week = [await history.read("ana", s, now - 1) for s in ("hour", "day", "week")]
-    assert (hour["usage"], hour["due"]) == ([2] * 30 + [0] * 30, [8] * 30 + [None] * 30)
+    assert (hour["usage"], hour["due"]) == ([2] * 30 + [0] * 30, [8] * 30 + [0] * 30)
     assert [each for each in day["usage"] if each is not None] == [0, 0, 2, 2, 0, 0]
-    assert (week["usage"][-100], week["usage"][-1], week["due"][-1]) == (2, 1, 8)
+    assert (week["usage"][-100], week["usage"][-1], week["due"][-1]) == (2, 1, 4)
     assert [each["cpu_hours"] for each in (hour, day, week)] == [1, 1, 2]
     assert await history.names(now) == {"ana"}
 
@@ -204,7 +204,11 @@ async def test_hours_without_samples_are_filled_in_once_from_the_nodes_history(l
     for _ in range(2):
         await backfill(lab.ask, history, now)
     day, week = [await history.read("lab", span, now - 1) for span in ("day", "week")]
-    assert (week["usage"][-50], week["usage"][-3:], week["due"][-2]) == (3, [None, 3, 0], 12)
+    assert (week["usage"][-50], week["usage"][-3:], week["due"][-2:]) == (
+        3,
+        [None, 3, 0],
+        [None, 0],
+    )
     assert (day["usage"][-9:], day["cpu_hours"]) == ([None, *[3] * 4, *[0] * 4], 3)
 
 

@@ -11,7 +11,7 @@ const TICK_STEPS_S = [10, 30, 60, 120, 300, 900, 1800, 3600, 7200, 21600, 43200,
 let pointedTime = null; // The time whose figures the reader has asked for.
 
 // `usage` and `due` have a value for each of `times`, or null where there is a gap.
-export function chart(name, times, usage, [dueName, due]) {
+export function chart(name, times, usage, due) {
   if (usage.filter((each) => each !== null).length < 2) return note("There are no figures for this time yet.");
   const [first, last] = [times[0], times.at(-1)];
   const top = roundedUp(Math.max(...usage, ...due) || 1);
@@ -25,7 +25,7 @@ export function chart(name, times, usage, [dueName, due]) {
     times.reduce((best, each, at) => (Math.abs(each - time) < Math.abs(times[best] - time) ? at : best), 0);
   const at = nearest(pointedTime ?? times[usage.findLastIndex((each) => each !== null)]);
   const figure = (cpus) => (cpus === null ? "not recorded" : amount(cpus));
-  const reading = `${day(times[at])}, ${clock(times[at])}: usage ${figure(usage[at])}, ${dueName} ${figure(due[at])}`;
+  const reading = `${day(times[at])}, ${clock(times[at])}: usage ${figure(usage[at])}, due ${figure(due[at])}`;
   const point = (time) => {
     pointedTime = time;
     refreshNow();
@@ -39,7 +39,7 @@ export function chart(name, times, usage, [dueName, due]) {
     "svg",
     {
       role: "img",
-      "aria-label": `Usage and ${dueName} of ${name}, in CPUs`,
+      "aria-label": `Usage and due of ${name}, in CPUs`,
       onpointermove,
       onpointerdown: onpointermove,
       onpointerleave: () => point(null),
@@ -74,7 +74,7 @@ export function chart(name, times, usage, [dueName, due]) {
     oninput: (event) => point(times[event.target.value]),
     onblur: () => (pointedTime = null),
   });
-  const key = h("span", { class: "legend" }, h("i", { class: "usage" }), "usage", h("i", { class: "due" }), dueName);
+  const key = h("span", { class: "legend" }, h("i", { class: "usage" }), "usage", h("i", { class: "due" }), "due");
   return h(
     "figure",
     {},

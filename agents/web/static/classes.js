@@ -70,7 +70,7 @@ export function classTable(answer) {
   const unused = answer.templates.filter((each) => !each.instances).map((each) => each.name);
   return [
     table({ label: "classes", columns, rows, total, keyOf: (row) => row.name, order: ORDER, empty }),
-    total > 0 && note("Amounts are CPUs. A class's due is what the policy would give it now if it wanted everything."),
+    total > 0 && note("Amounts are CPUs. A class's due is what the policy gives it, up to what it wants."),
     unused.length > 0 && note(`No instance now: ${unused.join(", ")}.`),
   ];
 }

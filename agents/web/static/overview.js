@@ -108,7 +108,7 @@ function charts({ counts, classes }) {
         "div",
         { key: name },
         h("h3", {}, link({ class: name }, marked(name))),
-        chart(name, times, usage, ["target", target]),
+        chart(name, times, usage, target),
       );
     return h("div", { class: "charts" }, lines.map(one));
   });

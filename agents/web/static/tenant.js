@@ -114,12 +114,10 @@ function history(name) {
   const heading = { id: "history", title: "Usage and due", tools: tabs("Span", "span", SPANS) };
   if (span === "live") {
     const series = feed("page/series", { class: name }, { everyS: 4 });
-    return card(heading, series, ({ times, classes: [line] }) =>
-      chart(name, times, line.usage, ["target", line.target]),
-    );
+    return card(heading, series, ({ times, classes: [line] }) => chart(name, times, line.usage, line.target));
   }
   return card(heading, feed("page/history", { class: name, span }, { everyS: 30 }), (past) => [
-    chart(name, past.times, past.usage, ["due", past.due]),
+    chart(name, past.times, past.usage, past.due),
     note(`It used ${cpuTime(past.cpu_hours * 3600)} in the last ${span}.`),
   ]);
 }
