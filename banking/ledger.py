@@ -4,11 +4,15 @@ An account is brought up to date only when it is read or booked, so an idle clas
 Left alone, every amount in it falls as fast as it ever can. An old copy is therefore never above
 the truth, and two ledgers merge by taking the larger of each amount: no usage counts twice, however
 often and in whatever order copies arrive.
+
+In a partition two roots book at once, and their usage must be added. So an account also says how
+much of its decayed usage each of the latest roots booked, as a grow-only counter does.
 """
 
+import itertools
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from rackbank.banking.water_filling import clamp
 
@@ -21,9 +25,12 @@ GAP_S_MAX = 150.0
 covers the age of a copy or of the file, and a takeover or a restart."""
 FORGOTTEN_CPU_S = 0.01
 """An account with less decayed usage than this, and nothing else in it, is dropped."""
+ROOTS_MAX = 4
+"""An account tells apart the usage that this many roots have booked."""
 
-AccountRow = tuple[float, float, float, float, float, float, float, float]
-"""An account's fields, with its age in place of `at`, since members share no clock."""
+AccountRow = tuple[float, ...]
+"""An account's fields, with its age in place of `at`, since members share no clock. After the first
+eight come the keys and values of `by_root`, in turn."""
 
 
 @dataclass(slots=True)
@@ -43,13 +50,24 @@ class UsageAccount:
     as it was when the `max` changes, as one in percent does whenever a node comes or goes."""
     debt_s: float = 0.0
     """The overrun beyond the bucket, in the same unit."""
+    by_root: dict[float, float] = field(default_factory=dict)
+    """The part of `used` that each root booked. The dictionary is replaced, never changed."""
 
-    def run(self, seconds: float, cpus: float, exempt: float = 0.0) -> None:
-        """Moves on by a time in which the class used `cpus`, of which `exempt` make no debt."""
+    def run(self, seconds: float, cpus: float, exempt: float = 0.0, root: int = 0) -> None:
+        """Moves on by a time in which the class used `cpus`, of which `exempt` make no debt.
+
+        `root` is the `PastUseLedger.root` that measured that, or 0 for an estimate.
+        """
         self.at += seconds
         if self.half_life:
             rate = math.log(2) / self.half_life
-            self.used += (self.used - cpus / rate) * math.expm1(-rate * seconds)
+            decayed = -math.expm1(-rate * seconds)
+            self.used += (cpus / rate - self.used) * decayed
+            if root or self.by_root:
+                parts = {key: used * (1 - decayed) for key, used in self.by_root.items()}
+                if root:
+                    parts[root] = parts.get(root, 0.0) + cpus / rate * decayed
+                self.by_root = _latest(parts)
         change_s = (cpus / self.cap - 1) * seconds if self.cap else -seconds
         if change_s > 0:
             taken_s = clamp(self.max_over - self.spent_s, 0.0, change_s)
@@ -75,11 +93,24 @@ class UsageAccount:
         later.catch_up(now)
         return later
 
+    def merge(self, other: "UsageAccount") -> None:
+        """Takes in another copy of the account, as of the same time."""
+        ours, theirs = self.by_root, other.by_root
+        both = _latest({key: max(ours.get(key, 0), theirs.get(key, 0)) for key in ours | theirs})
+        # What no root's part covers, such as usage from history, may be the other copy's parts.
+        rest = min(e.used - sum(e.by_root.get(key, 0.0) for key in both) for e in (self, other))
+        self.used, self.by_root = max(self.used, other.used, rest + sum(both.values())), both
+        self.spent_s, self.debt_s = max(self.spent_s, other.spent_s), max(self.debt_s, other.debt_s)
+
     def is_empty(self, now: float) -> bool:
         """Whether nothing is left in the account that is worth keeping."""
         age_s = max(0.0, now - self.at)
         used = self.used * 0.5 ** (age_s / self.half_life) if self.half_life else 0.0
         return used < FORGOTTEN_CPU_S and self.spent_s + self.debt_s <= age_s
+
+
+def _latest(parts: dict[float, float]) -> dict[float, float]:
+    return parts if len(parts) <= ROOTS_MAX else dict(sorted(parts.items())[-ROOTS_MAX:])
 
 
 class PastUseLedger:
@@ -90,6 +121,8 @@ class PastUseLedger:
         self.serial = 0
         """Rises with each change."""
         self.merges = 0
+        self.root = 0
+        """While this member is the root, a number that no other root has, and later ones exceed."""
         self._serials: dict[str, int] = {}
         """The serial of each account's last change, the latest last."""
 
@@ -108,7 +141,8 @@ class PastUseLedger:
             each = self.accounts[name]
             terms = each.half_life, each.cap, each.max_over
             amounts = max(0.0, each.used), each.spent_s, each.debt_s
-            rows[name] = max(0.0, now - each.at), each.cpus, *terms, *amounts
+            parts = itertools.chain.from_iterable(each.by_root.items())
+            rows[name] = max(0.0, now - each.at), each.cpus, *terms, *amounts, *parts
         return rows
 
     def merge(self, rows: Mapping[str, AccountRow], now: float, *, bridge: bool = False) -> None:
@@ -117,16 +151,17 @@ class PastUseLedger:
         With `bridge`, a class that both ledgers show as busy is taken to have run from the one time
         to the other. That is an estimate, so a routine copy must not be merged with it.
         """
-        for name, (age_s, *fields) in rows.items():
-            newer = UsageAccount(now - age_s, *fields)
+        for name, row in rows.items():
+            age_s, cpus, half_life, cap, max_over, used, spent_s, debt_s, *parts = row
+            by_root = dict(zip(parts[::2], parts[1::2], strict=False))
+            terms = half_life, cap, max_over
+            newer = UsageAccount(now - age_s, cpus, *terms, used, spent_s, debt_s, by_root)
             if older := self.accounts.get(name):
                 if older.at > newer.at:
                     older, newer = newer, older
                 older.half_life = newer.half_life = newer.half_life or older.half_life
                 older.catch_up(newer.at, newer.cpus if bridge else 0.0)
-                newer.used = max(newer.used, older.used)
-                newer.spent_s = max(newer.spent_s, older.spent_s)
-                newer.debt_s = max(newer.debt_s, older.debt_s)
+                newer.merge(older)
             self.put(name, newer)
         self.merges += bool(rows)
 

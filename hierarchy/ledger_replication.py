@@ -7,6 +7,7 @@ that had no copy, a restart of every member, and the end of a partition.
 
 import itertools
 import math
+import zlib
 from dataclasses import dataclass
 
 from rackbank.banking.water_filling import clamp
@@ -14,6 +15,7 @@ from rackbank.common.rpc import Coroutine, ErrorReply
 from rackbank.hierarchy.documents.store import DocumentStore
 from rackbank.hierarchy.rpc import Call
 from rackbank.hierarchy.settings import MemberClock
+from rackbank.hierarchy.tree.children import LINGER_PERIODS
 from rackbank.hierarchy.tree.membership import Membership
 from rackbank.hierarchy.tree.view import TreeView
 from rackbank.hierarchy.wire.messages import SUCCESSORS_MAX
@@ -57,7 +59,7 @@ class LedgerReplicator:
         self._successors: dict[tuple[str, int], _Receiver] = {}
         """By address and incarnation, since one that has restarted may have lost its disk."""
         self._root: object = None
-        self._offer_at = math.inf
+        self._offer_at = self._root_since = math.inf
         self._disk = _Receiver()
         self._policy: Policy | None = None
         self._shortest_s = math.inf
@@ -86,6 +88,7 @@ class LedgerReplicator:
         seat, address = membership.seats.get(0), membership.manager_of(0)
         root = address, self._view.ancestors.highest_term(0), membership.uplink
         self._follow_policy()
+        self._number_root(seat.term if seat else None)
         if root != self._root:
             self._root, self._read_at = root, now + FORMING_S
             self._offer_at = now if self._ledger.accounts else math.inf
@@ -121,6 +124,14 @@ class LedgerReplicator:
             return None
         self._ledger.prune(self._clock.now)
         return StoredLedger(self._wall_now(), self._ledger.rows(self._clock.now))
+
+    def _number_root(self, term: int | None) -> None:
+        """At first both sides of a partition book the other's last reports, which must not be
+        added. The two roots may have the same term, so the number has part of the name too."""
+        now, linger_s = self._clock.now, LINGER_PERIODS * self._view.settings.period_s
+        self._root_since = math.inf if term is None else min(self._root_since, now)
+        mark = zlib.crc32(self._view.member.name.encode()) & 0xFFFF
+        self._ledger.root = term << 16 | mark if term and now - self._root_since >= linger_s else 0
 
     def _next_in_line(self) -> list[tuple[str, int]]:
         """The successors of the root's seat, then of its lower seats: a cluster of one rack has

@@ -36,7 +36,7 @@ DOCUMENTS_MAX = 16
 DECAYED_USAGE_TOPIC = "history.decayed"
 ACCOUNTS_PER_PUSH = 2000
 Amount = Annotated[float, Field(ge=0, le=1e30, allow_inf_nan=False)]
-AccountRows = dict[ClassName, tuple[Amount, Amount, Amount, Amount, Amount, Amount, Amount, Amount]]
+AccountRows = dict[ClassName, Annotated[tuple[Amount, ...], Field(min_length=8, max_length=64)]]
 """Each class's `AccountRow` (see `banking/ledger.py`)."""
 
 

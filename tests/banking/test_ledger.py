@@ -47,6 +47,35 @@ def test_old_copies_in_any_order_merge_to_the_latest(seed):
     assert amounts(merged, 300) == approx(amounts(past.ledger, 300))
 
 
+@pytest.mark.parametrize("seed", range(10))
+def test_what_roots_book_at_once_is_added_and_nothing_counts_twice(seed):
+    rng, whole, sides, copies = random.Random(seed), PastUse(), [PastUse(), PastUse()], []
+    for step in range(1, 40):
+        cpus = [rng.uniform(1, 9) for _ in sides]
+        book(whole, 5, ana=sum(cpus))
+        for number, side in enumerate(sides):
+            side.ledger.root = 2 * (step // 10) + number + 1
+            book(side, 5, ana=cpus[number])
+            copies.append((side.ledger.rows(5 * step), 5 * step))
+        if step % 10 == 9:
+            for side in sides:
+                for rows, now in rng.sample(copies, len(copies)):
+                    side.ledger.merge(rows, now)
+    truth = whole.ledger.accounts["ana"].used
+    assert [side.ledger.accounts["ana"].used for side in sides] == approx([truth] * 2)
+    assert len(sides[0].ledger.accounts["ana"].by_root) == ledger.ROOTS_MAX
+
+
+def test_usage_from_history_is_not_added_to_what_roots_booked():
+    past, later = PastUse(), PastUseLedger()
+    past.ledger.root = 1
+    book(past, 5, ana=1)
+    used = past.ledger.accounts["ana"].used
+    later.merge({"ana": (0, 0, 100, 0, 0, used, 0, 0)}, 5)
+    later.merge(past.ledger.rows(5), 5)
+    assert later.accounts["ana"].used == approx(used)
+
+
 def test_a_bucket_in_percent_is_as_full_when_the_capacity_has_fallen_and_come_back():
     policy = parse_policy('classes.a = { max = "10%", max_over = 100 }', "test")
     past = PastUse()

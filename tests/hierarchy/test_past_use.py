@@ -5,6 +5,7 @@ from pytest import approx  # noqa: PT013
 
 from benchmarks.simulated import past_use as cases
 from rackbank.hierarchy.documents.modes import Modes
+from rackbank.hierarchy.tree.children import LINGER_PERIODS
 from rackbank.hierarchy.wire.local import Explain, GetShares
 from tests.simulated import PERIOD, racks, settled
 
@@ -174,7 +175,21 @@ def test_a_partition_counts_nothing_twice_and_keeps_what_each_side_saw():
     usage(cluster, 20)
     truth = cluster.world.used()
     assert [used(cluster, n) / truth[n] for n in ("bo", "cy")] == approx([1, 1], abs=0.1)
-    assert 0.85 < used(cluster, "ana") / truth["ana"] < 1.01
+    # For some periods the root counts r2's last report, in which ana had twice as much.
+    assert used(cluster, "ana") == approx(truth["ana"], abs=8 * LINGER_PERIODS * PERIOD * 1.5)
+
+
+@pytest.mark.parametrize("side", [{"r1n1"}, {"r2n2"}, {"r2n1", "r2n2"}])
+def test_what_a_class_used_on_both_sides_of_partitions_is_added_once(side):
+    cluster = after_a_hog(policy=USERS.replace("1h", "100d"), seconds=10)
+    for _ in range(3):
+        cluster.partition(side)
+        usage(cluster, 40)
+        cluster.heal()
+        usage(cluster, 10)
+    restart_all(cluster)
+    usage(cluster, 10)
+    assert 0.95 < used(cluster, "ana") / cluster.world.used()["ana"] < 1.01
 
 
 def test_idle_users_are_not_sent_again():
