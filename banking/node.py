@@ -297,7 +297,7 @@ def _bid(
     quota = None
     if name in allocation.quotas:
         cost = _reported_cost(ask, answered)
-        quota = quota_line(policy, allocation, name, capacity * share.node_min, cost)
+        quota = quota_line(policy, allocation, name, capacity * share.node_min, ask.start, cost)
     if not (tickets := allocation.tickets.get(name, 0.0)):
         floor = max(floor, ask.start)  # The root hasn't heard of the class yet.
     offset = allocation.offsets.get(name, 0.0) if tickets else 0.0

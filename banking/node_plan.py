@@ -34,8 +34,8 @@ GAP_DISCOUNT = 60.0
 GAP_PER_COST = 1.5
 """Converts a difference of cost to a gap, for a class that its quota decides."""
 
-MOMENTUM = 0.57
-"""The part of a class's step that carries into its next. A class with a quota would swing."""
+MOMENTUM, QUOTA_MOMENTUM = 0.57, 0.35
+"""The part of a class's step that carries into its next. A class with a quota swings sooner."""
 PERSISTENT_MOMENTUM = 0.31
 """The further part, of the step and of the momentum before it, if steps don't shrink."""
 PLAN_TRUST = 0.6
@@ -208,7 +208,7 @@ def _momentum(ask: Ask, step: float, *, has_quota: bool) -> float:
     # The first step after a change of load is mostly a correction, which must not be repeated.
     if not (before := ask.plan):
         return 0.0
-    momentum = 0.0 if has_quota else MOMENTUM * step
+    momentum = (QUOTA_MOMENTUM if has_quota else MOMENTUM) * step
     if before.steps == 1:
         return momentum / 2
     persistence = clamp(step / before.step, 0.0, 1.0) if before.step else 0.0

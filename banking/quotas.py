@@ -23,6 +23,8 @@ QUOTA_GAIN, FRESH_GAIN, FRESH_DECAY = 0.75, 1.3, 0.6
 plan after a change of load. Large steps get there sooner, and small ones more exactly."""
 OVERRUN_MAX = 0.2
 """The most by which a class's quotas together exceed its `max`, in a period in which costs fall."""
+SLIGHT_CUT, FURTHER_CUT_MAX = 0.15, 0.2
+"""The most of a class's quota that is cut by the asks, and the most that this costs on one node."""
 
 
 def cost_of(level: float) -> float:
@@ -76,7 +78,12 @@ def _lowest(amounts: list[CpuAmount | None], cluster_capacity: float) -> float |
 
 
 def quota_line(
-    policy: Policy, allocation: Allocation, name: str, floor: float, reported_cost: float
+    policy: Policy,
+    allocation: Allocation,
+    name: str,
+    floor: float,
+    claim: float,
+    reported_cost: float,
 ) -> QuotaLine | None:
     """What a grant says of the quota of a class whose `max` binds."""
     if name not in policy.capped:
@@ -84,6 +91,11 @@ def quota_line(
     cpus, mean_cost = allocation.quotas[name]
     slope, part, _ = allocation.quota_terms.get(name, (0.0, 0.0, 0.0))
     least = min(floor, cpus)
+    if part and floor < cpus < claim:
+        # Managers cut every claim by the same part, which would unsettle the class on nodes where
+        # it can't move. So the nodes take a slight cut in proportion to their asks instead.
+        slight = min(claim / cpus - 1, SLIGHT_CUT)
+        cpus = max(cpus + slight * (cpus - part), (1 - FURTHER_CUT_MAX) * cpus, floor)
     # At the costs that were reported, the quotas add up to what the class may use.
     most = max(least, cpus + slope * (mean_cost - reported_cost)) + OVERRUN_MAX * part
     whole = max(cpus, ceiling(policy, name, allocation.cluster_capacity) or 0.0)

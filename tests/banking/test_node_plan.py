@@ -10,7 +10,8 @@ from rackbank.banking.kernel_rule import KernelRule
 from rackbank.banking.measure import ClassReading, Measurement
 from rackbank.banking.node import NodeController
 from rackbank.banking.node_plan import Bid, ask_for, plan_node
-from rackbank.banking.reports import UsageReport, sum_reports
+from rackbank.banking.quotas import quota_line
+from rackbank.banking.reports import Allocation, UsageReport, sum_reports
 from rackbank.banking.root import BudgetController
 from rackbank.banking.tickets import divide_allocation
 from rackbank.policy.file import parse_policy
@@ -169,3 +170,16 @@ def test_only_a_class_that_wants_much_more_shows_what_its_weight_gave_it(demand,
     for _ in range(8):
         rule.observe({"few": 0.14, "many": 1.0}, readings, 32.0)
     assert rule.per_thread == per_thread
+
+
+def test_a_slight_cut_of_a_quota_falls_on_the_node_where_the_class_can_move():
+    policy = parse_policy("classes.a.max = 8", "the policy")
+    claims, asks = (6.4, 2.0), (39.9, 0.1)
+    reports = [
+        UsageReport(64, quota_claims={"a": (claim, 0.0, ask, 0.0)})
+        for claim, ask in zip(claims, asks, strict=True)
+    ]
+    granted = Allocation(128, quotas={"a": (8.0, 0.0)}, quota_terms={"a": (0.0, 8.0, 0.0)})
+    parts = zip(divide_allocation(granted, reports), claims, strict=True)
+    quotas = [quota_line(policy, part, "a", 0.0, claim, 0.0).cpus for part, claim in parts]
+    assert quotas == pytest.approx([6.001, 1.999])
