@@ -26,7 +26,7 @@ _GAP_REASONS = {
     "clock_back": ("the clock was set back, so the time repeated has the usage of both", True),
 }
 """By kind of gap: a description, and whether the usage is still counted in some hour."""
-_NO_RECORD = "nothing was recorded, or the record is lost or out of reach", False
+_NO_RECORD = "no agent ran there, or its record is lost or out of reach", False
 _SUMMED_LATER = "this usage is kept only in a sum that ends after the span does", False
 _NOT_CLASSES = UNKNOWN, records.OTHER
 _ROUNDING = 1e-6
