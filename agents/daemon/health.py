@@ -23,7 +23,7 @@ class AgentHealth:
     """The latest measurement and controls. The driver updates them, and HTTP routes read them."""
 
     def __init__(self, member: Member, drops: Mapping[str, int], lease_table: GetLeases) -> None:
-        self.member, self.drops, self.lease_table = member, drops, lease_table
+        self.member, self.drops, self._lease_table = member, drops, lease_table
         self.measurement = Measurement(0.0, {})
         self.measured_at = time.monotonic()
         self.used_s: dict[str, float] = {}
@@ -42,6 +42,11 @@ class AgentHealth:
             if reading.usage and (template := self.template_of(name)):
                 self.used_s_by_template[template] += reading.usage * (now - self.measured_at)
         self.measurement, self.measured_at = measurement, now
+
+    def lease_table(self) -> "LeaseTable | None":
+        """None while jobs are off, once the last lease has ended."""
+        table = self._lease_table()
+        return table if table and (table.permissions.jobs_enabled or table.leases) else None
 
     def template_of(self, name: str) -> str | None:
         """The template of an instance, under the policy in force."""

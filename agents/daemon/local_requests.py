@@ -161,7 +161,8 @@ class LocalRequestHandlers:
 
     async def _ping(self, _caller: Caller, _request: PingAgent) -> Json:
         leases = self._jobs.lease_table()
-        return self.greeting() | ({"fault": leases.fault} if leases else {})
+        takes_jobs = leases and leases.permissions.jobs_enabled
+        return self.greeting() | ({"fault": leases.fault} if leases and takes_jobs else {})
 
     async def _find_own_class(self, caller: Caller, _request: FindOwnClass) -> Json:
         async with self._users_limiter:

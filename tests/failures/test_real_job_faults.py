@@ -166,6 +166,8 @@ def test_jobs_are_off_until_the_policy_says_so_and_run_as_their_submitter(tmp_pa
             (tmp_path / "fault").unlink()
             eventually(lambda: {each["state"] for each in Jobs().latest()} == {"succeeded"})
             eventually(lambda: not list(tmp_path.glob("state/leases/*")))
+            rackbank("policy", "rollback", 1)
+            assert health() is None
         finally:
             agent.terminate()
     assert not cgroups_of(ClusterFolder.open(folder).configuration.id)
