@@ -17,7 +17,7 @@ class NameNode(BaseHTTPRequestHandler):
         server.asked.append(query)
         files = server.files
         if server.redirect:
-            self._send(307, "", Location=server.redirect + self.path)
+            self._send(307, "", {"Location": server.redirect + self.path})
         elif server.passing.get(query["op"]):
             self._send(*server.passing[query["op"]].pop())
         elif server.reply:
@@ -31,9 +31,9 @@ class NameNode(BaseHTTPRequestHandler):
         else:
             self._send(200, json.dumps(answer(files, server.block, path, query)))
 
-    def _send(self, status, body, **headers):
+    def _send(self, status, body, headers=()):
         self.send_response(status)
-        for name, value in headers.items():
+        for name, value in dict(headers).items():
             self.send_header(name, value)
         self.end_headers()
         self.wfile.write(body.encode())

@@ -57,10 +57,12 @@ class StorageProxy:
         match spec["operation"]:
             case "stat":
                 length, version, fingerprint, _ = storage.stat(source)
-                lines = None
+                lines = scan = None
                 if (block := spec.get("block")) and sum(block) <= length:
                     lines = splits.lines_of_block(storage, source, block[0], block[1], length)
-                return length, version, fingerprint, lines
+                if (part := spec.get("part")) and part[0] < length:
+                    scan = tuple(splits.scan(storage, source, part[0], min(sum(part), length)))
+                return length, version, fingerprint, lines, scan
             case "read":
                 extent = spec["start"], spec["length"], spec["fingerprint"]
                 for chunk in remote.read_unchanged(storage, source, *extent):

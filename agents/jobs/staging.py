@@ -8,7 +8,7 @@ import contextlib
 import zlib
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import assert_never
@@ -26,6 +26,7 @@ from rackbank.scheduling.events import DoStagingIo, IoCompleted
 from rackbank.scheduling.leases.messages import User
 from rackbank.scheduling.staging import io_requests as io
 from rackbank.scheduling.staging.cache import CachedFile
+from rackbank.scheduling.staging.inputs import Scan
 from rackbank.scheduling.staging.io_requests import FromSource, IoFailure, TaskPaths
 from rackbank.scheduling.staging.messages import Credentials
 
@@ -48,9 +49,11 @@ class StorageProxies:
         self._others = ProxyPool(spawner, PROXIES_PER_USER_MAX)
 
     async def stat(self, request: io.StatSource) -> io.SourceStat:
-        spec = {"operation": "stat", "source": request.source, "block": request.block}
-        async with self._start(request.credentials, request.timeout_s, spec) as proxy:
-            return io.SourceStat(*await proxy.result())
+        spec = {"operation": "stat", "source": request.source}
+        extents = {"block": request.block, "part": request.part}
+        async with self._start(request.credentials, request.timeout_s, spec | extents) as proxy:
+            stat = io.SourceStat(*await proxy.result())
+        return replace(stat, scan=Scan(*stat.scan)) if stat.scan else stat
 
     async def read(self, origin: FromSource, length: int, timeout_s: float, sink: Sink) -> None:
         spec = {"operation": "read", "source": origin.source, "fingerprint": origin.fingerprint}
@@ -200,6 +203,9 @@ class StagingDriver:
         try:
             if isinstance(origin, FromSource):
                 await self._proxies.read(origin, cached.length, timeout_s, store_limited)
+            elif isinstance(origin, io.FromParts):
+                for piece, length in origin.pieces:
+                    await self._read(piece, length, timeout_s, store_limited)
             else:
                 await self._peers.receive(origin.address, download.token, limiter, timeout_s, store)
                 if origin.checksum not in (None, part.checksum):
@@ -213,10 +219,15 @@ class StagingDriver:
 
     async def _send_to_peer(self, request: io.SendToPeer, limiter: RateLimiter) -> None:
         async with self._peers.sending(request.token, limiter) as sink:
-            if isinstance(request.origin, CachedFile):
-                await self._read_cached(request.origin, sink)
-            else:
-                await self._proxies.read(request.origin, request.length, request.timeout_s, sink)
+            await self._read(request.origin, request.length, request.timeout_s, sink)
+
+    async def _read(
+        self, origin: FromSource | CachedFile, length: int, timeout_s: float, sink: Sink
+    ) -> None:
+        if isinstance(origin, CachedFile):
+            await self._read_cached(origin, sink)
+        else:
+            await self._proxies.read(origin, length, timeout_s, sink)
 
     async def _read_cached(self, cached: CachedFile, sink: Sink) -> None:
         length = checksum = 0

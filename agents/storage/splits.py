@@ -6,6 +6,7 @@ line, so neither a CRLF nor a line that contains a CR is ever torn.
 
 from rackbank.agents.storage.remote import RemoteStorage
 from rackbank.common.errors import OperationError
+from rackbank.scheduling.staging.inputs import SNIFFED_BYTES, Scan
 
 UNSPLITTABLE = (
     *(".gz", ".tgz", ".deflate", ".bz2", ".snappy", ".lz4", ".lzo", ".lzo_deflate", ".zst", ".xz"),
@@ -13,7 +14,6 @@ UNSPLITTABLE = (
 )
 """Hadoop can split some of these, but only with a reader that also has the file's header."""
 _PROBE_BYTES_MIN, _PROBE_BYTES_MAX = 4 << 10, 4 << 20
-_SNIFFED_BYTES = 1 << 20
 
 
 def is_splittable(path: str) -> bool:
@@ -39,11 +39,17 @@ def first_line_start(storage: RemoteStorage, source: str, start: int, end: int) 
     return None
 
 
+def scan(storage: RemoteStorage, source: str, start: int, end: int) -> Scan:
+    head = b"".join(storage.read(source, start, min(end - start, SNIFFED_BYTES)))
+    line_end = first_line_start(storage, source, start + 1, end + 1)
+    return Scan(line_end - start if line_end else 0, b"\0" in head)
+
+
 def lines_of_block(
     storage: RemoteStorage, source: str, start: int, length: int, file_length: int
 ) -> tuple[int, int]:
     """The start and length of a block's lines. A file that isn't text keeps its exact blocks."""
-    head = b"".join(storage.read(source, 0, _SNIFFED_BYTES))
+    head = b"".join(storage.read(source, 0, SNIFFED_BYTES))
     if b"\0" in head or b"\n" not in head:
         return start, length
     if (first := first_line_start(storage, source, start, start + length)) is None:

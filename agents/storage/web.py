@@ -93,7 +93,7 @@ def open_url(url: str, timeout_s: float, span: str = "") -> Iterator[httpx.Respo
             return
     if not (span and response.status_code == 416):  # An empty file has no first byte.
         is_permanent = not is_transient(status := response.status_code)
-        text, pause_s = f"HTTP {status} {response.reason_phrase}", _retry_after_s(response.headers)
+        text, pause_s = f"HTTP {status} {response.reason_phrase}", retry_after_s(response.headers)
         raise OperationError(text, is_permanent=is_permanent, retry_after_s=pause_s)
     with open_url(url, timeout_s) as response:
         yield response
@@ -113,7 +113,7 @@ def _seconds_until(date: str, headers: httpx.Headers) -> float | None:
     return None
 
 
-def _retry_after_s(headers: httpx.Headers) -> float:
+def retry_after_s(headers: httpx.Headers) -> float:
     text = headers.get("Retry-After", "").strip()
     return float(text) if text.isdecimal() else max(0.0, _seconds_until(text, headers) or 0.0)
 

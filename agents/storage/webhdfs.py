@@ -48,6 +48,10 @@ _TRANSIENT_EXCEPTIONS = (
 class NameNodeUnavailable(Failure):
     """A name node is down or on standby, so another one should be tried."""
 
+    def __init__(self, text: str, retry_after_s: float = 0.0) -> None:
+        super().__init__(text)
+        self.retry_after_s = retry_after_s
+
 
 class _UnknownOperation(Failure):
     """The name node refused the request's `op`, perhaps because it is too old."""
@@ -175,9 +179,9 @@ class WebHdfsClient:
     @contextlib.contextmanager
     def _ask_active(self, path: str, parameters: dict[str, object]) -> Iterator["httpx.Response"]:
         """The successful response of the first name node that is active, with its body unread."""
-        from rackbank.agents.storage.web import http_get
+        from rackbank.agents.storage.web import http_get, retry_after_s
 
-        reasons, bases = [], self.name_nodes
+        reasons, bases, asked_s = [], self.name_nodes, 0.0
         query = urlencode(parameters | self._identity, quote_via=quote)
         for base in bases:
             # OPEN follows a stat, and goes on to a data node, which deserves the whole timeout.
@@ -187,6 +191,7 @@ class WebHdfsClient:
             try:
                 with http_get(f"{base}{_PREFIX}{quote(path)}?{query}", timeout_s) as response:
                     if (status := response.status_code) not in (200, 206):
+                        asked_s = max(asked_s, retry_after_s(response.headers))
                         exception = remote_exception(_json_of(response, base))
                         raise _failure(base, path, status, exception)
                     self.name_nodes, has_answered = sorted(bases, key=base.__ne__), True
@@ -199,7 +204,7 @@ class WebHdfsClient:
             if has_answered:
                 break
         remedy = "name the active name node, by its HTTP port"
-        raise NameNodeUnavailable(f"{'; '.join(reasons)}; {remedy}")
+        raise NameNodeUnavailable(f"{'; '.join(reasons)}; {remedy}", asked_s)
 
 
 def _json_of(response: "httpx.Response", base: str) -> Any:
@@ -257,9 +262,10 @@ def hdfs_errors() -> Iterator[None]:
     """Turns a client's errors into `OperationError`."""
     try:
         yield
+    except NameNodeUnavailable as error:
+        raise OperationError(str(error), retry_after_s=error.retry_after_s) from None
     except RackbankError as error:
-        is_permanent = not isinstance(error, NameNodeUnavailable)
-        raise OperationError(str(error), is_permanent=is_permanent) from None
+        raise OperationError(str(error), is_permanent=True) from None
 
 
 class HdfsStorage:

@@ -230,7 +230,7 @@ class _InputResolver:
         cached = {each[:3]: each.nodes[:_HINTS_MAX] for each in known if each.encoding == CACHED}
         inputs: list[TaskInput] = []
         for blocks in registered.values():
-            inputs += splitting.registered_inputs(blocks, self.warnings, exact=self._exact_blocks)
+            inputs += splitting.registered_inputs(blocks, exact=self._exact_blocks)
         try:
             remote = remote or remote_storage_for(source, STORAGE_TIMEOUT_S)
             stats = self._list(remote, source)
@@ -274,7 +274,7 @@ class _InputResolver:
             except (OperationError, NameNodeUnavailable) as error:
                 if getattr(error, "is_permanent", False) or self._outage_left_s <= 0:
                     raise
-                asked_s = min(getattr(error, "retry_after_s", 0), self._outage_left_s)
+                asked_s = min(error.retry_after_s, self._outage_left_s)
             time.sleep(max(_PAUSE_S, asked_s))
             self._outage_left_s -= time.monotonic() - began_at
 

@@ -1,14 +1,17 @@
 """Turns one file and its blocks into task inputs. `agents/storage/splits.py` has the rules."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import groupby
 
 from rackbank.agents.storage.splits import is_splittable
 from rackbank.common.errors import BadInput, Failure, quoted
-from rackbank.scheduling.staging.inputs import BY_LINES, TaskInput
+from rackbank.scheduling.staging.inputs import SNIFFED_BYTES, Split, TaskInput
 from rackbank.topology.blocks import REPLICATED, Block
 
 _HOMES_MAX = 3
+_LATER_PARTS_MAX = 4
+"""Into how many other nodes' parts a line may run on. Each makes every input larger."""
 
 
 def tiling(blocks: list[Block]) -> list[Block] | None:
@@ -56,7 +59,7 @@ def at_line_ends(
     return pieces[::-1]
 
 
-def registered_inputs(blocks: list[Block], warnings: list[str], *, exact: bool) -> list[TaskInput]:
+def registered_inputs(blocks: list[Block], *, exact: bool) -> list[TaskInput]:
     """The inputs for a file on nodes' disks. Only its homes can open it, so they find its lines."""
     file, whole = blocks[0].file, [each for each in blocks if each.encoding == REPLICATED]
     if not whole:
@@ -67,10 +70,26 @@ def registered_inputs(blocks: list[Block], warnings: list[str], *, exact: bool) 
     if exact or len(inputs) == 1:
         return inputs
     homes = tuple(name for name in tiles[0].nodes if all(name in each.nodes for each in tiles))
-    if not homes:
-        cause = f"no node has all of {quoted(file)}"
-        warnings.append(f"{cause}, so it is cut at bytes; give --exact-blocks if that is meant")
-        return inputs
     if not is_splittable(file):
-        return [whole_file(inputs)._replace(homes=homes)]
-    return [each._replace(version=BY_LINES, homes=homes) for each in inputs]
+        inputs = [whole_file(inputs)]
+    length = tiles[-1].offset + tiles[-1].length
+    if homes:
+        return [each._replace(version=str(Split(length)), homes=homes) for each in inputs]
+    if is_splittable(file):
+        return list(_in_parts(inputs, length))
+    return [_with_others(inputs[0], length, (name for each in tiles for name in each.nodes))]
+
+
+def _in_parts(blocks: list[TaskInput], file_length: int) -> Iterator[TaskInput]:
+    """Tells each block's task who has the file's start, the byte before it, and the lines after."""
+    parts = [list(run) for _, run in groupby(blocks, lambda each: each.homes)]
+    first = {n: None for each in blocks if (each.offset or 0) < SNIFFED_BYTES for n in each.homes}
+    for index, part in enumerate(parts):
+        near = parts[max(0, index - 1) : index + 1 + _LATER_PARTS_MAX]
+        names = [*first, *(name for each in near for name in each[0].homes)]
+        yield from (_with_others(block, file_length, names) for block in part)
+
+
+def _with_others(file: TaskInput, file_length: int, names: Iterable[str]) -> TaskInput:
+    others = tuple(name for name in dict.fromkeys(names) if name not in file.homes)
+    return file._replace(version=str(Split(file_length, others)))

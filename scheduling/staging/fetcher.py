@@ -1,8 +1,7 @@
 """Gets task inputs into a node's cache, and reports the cache's contents to the root.
 
-A file is downloaded once, however many tasks wait for it. Before every use its source is *checked*
-as the task's user, which proves that the user may read the file and that the cached copy is
-current.
+A file is downloaded once, however many tasks wait for it. Before every use its source is checked
+(`checks.py`), which shows whether the cached copy is current.
 """
 
 import math
@@ -10,41 +9,25 @@ import random
 from collections.abc import Callable, Container
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import NamedTuple
 
-from rackbank.common.errors import listed
-from rackbank.common.rpc import Coroutine, ErrorReply, Signal
+from rackbank.common.rpc import Coroutine, Signal
 from rackbank.scheduling.access import AccessControl
 from rackbank.scheduling.environment import MemberView, SchedulerClock, SchedulerOutbox
 from rackbank.scheduling.resources import format_bytes
 from rackbank.scheduling.rpc import Call, SchedulerRpc, Wait, new_id
 from rackbank.scheduling.staging import io_requests, messages
 from rackbank.scheduling.staging.cache import CachedFile, FileCache
-from rackbank.scheduling.staging.inputs import BY_LINES, UNVERSIONED, TaskInput, location_path
-from rackbank.scheduling.staging.io_requests import FromPeer, FromSource, IoFailure
-from rackbank.scheduling.staging.messages import Credentials, FileSources, FindFileSource
+from rackbank.scheduling.staging.checks import CheckedInput, InputChecker
+from rackbank.scheduling.staging.inputs import TaskInput, location_path
+from rackbank.scheduling.staging.io_requests import FromParts, FromPeer, FromSource, IoFailure
+from rackbank.scheduling.staging.messages import Credentials, FindFileSource
 from rackbank.scheduling.staging.outages import Outages, StorageBackoff
 from rackbank.scheduling.staging.prices import URGENT, Transfer, TransferThrottle
-from rackbank.topology.inventory import CACHED
 
 ROUNDS_MAX = 10
 PEER_TIMEOUT_S = 10.0
 
 
-class CheckedInput(NamedTuple):
-    """The present state of an input that the user may read."""
-
-    length: int
-    fingerprint: str
-    origin: FromSource | None = None
-    """Set if this node can open the source itself."""
-    is_in_place: bool = False
-    """Whether the input is a whole file on this node's own disk, and so needs no copy."""
-    shift: int = 0
-    """How far into its block the input starts, if it is cut at line ends."""
-
-
-_Checked = CheckedInput | IoFailure
 _Downloaded = CachedFile | IoFailure
 _Download = Coroutine[_Downloaded]
 Obtained = CachedFile | CheckedInput | IoFailure
@@ -83,6 +66,7 @@ class Fetcher:
     _cache: FileCache
     _throttle: TransferThrottle
     _outages: Outages
+    _checker: InputChecker
     wanted: set[str] = field(default_factory=set)
     _downloading: dict[str, _Fetch] = field(default_factory=dict)
     _staging: dict[str, _Fetch] = field(default_factory=dict)
@@ -155,7 +139,10 @@ class Fetcher:
             known = cache.files.get(key)
             if known:  # Or two tasks could keep evicting each other's copies.
                 cache.pin(known)
-            checked = yield from self._check(fetch, known.fingerprint if known else "")
+            fingerprint = known.fingerprint if known else ""
+            checked = yield from self._checker.check(
+                fetch.credentials, fetch.input, key, fingerprint
+            )
             if known:
                 cache.unpin(known, self._clock.now)
             if isinstance(checked, IoFailure) or checked.is_in_place:
@@ -174,92 +161,21 @@ class Fetcher:
                 return failure
         return IoFailure("it kept changing", is_permanent=True)
 
-    def _check(self, fetch: _Fetch, fingerprint: str) -> Coroutine[_Checked]:
-        """Checks an input. Only the home named in a cached copy's `fingerprint` can confirm it."""
-        name, credentials, file = self._member.name, fetch.credentials, fetch.input
-        if not file.is_registered:
-            return (yield from self._check_shared(credentials, file))
-        if name in file.homes:
-            here = yield from self.check_at_home(credentials, file)
-            if isinstance(here, CheckedInput) or len(file.homes) == 1:
-                return here
-        request = FindFileSource(name, fetch.key, file.homes, only_homes=True)
-        if isinstance(sources := (yield from self._find_sources(request)), IoFailure):
-            return sources
-        fault = IoFailure(f"none of the nodes that have it answers ({listed(file.homes)})")
-        first = fingerprint.partition(" ")[0]
-        for _, address in sorted(sources.peers.items(), key=lambda home: home[0] != first):
-            match (yield Call(address, messages.CheckAccess(file, credentials), 5.0)):
-                case messages.AccessGranted(length, found, shift):
-                    return CheckedInput(length, found, shift=shift)
-                case ErrorReply(text):
-                    fault = IoFailure(text, is_permanent=True)
-        return fault
-
-    def check_at_home(self, credentials: Credentials, file: TaskInput) -> Coroutine[_Checked]:
-        """Checks a registered input that is on this node's own disk."""
-        name, timeout_s = self._member.name, self._member.policy.jobs.archive_timeout
-        inventory, length = self._member.inventory, file.length
-        if file.offset is None:  # A file that can't be split may be registered in several blocks.
-            firsts = inventory.overlapping(file.source, 0, 1)
-            length = next((each.length for each in firsts if each.encoding != CACHED), length)
-        block = inventory.find_block(file.source, file.offset or 0, length)
-        if block is None:
-            return IoFailure(f"{name} no longer has it registered", is_permanent=True)
-        # Without this check, any user could plant another user's input.
-        if block.local and block.owner not in (0, credentials.user.uid):
-            return IoFailure(f"on {name} that is another user's name for a file", is_permanent=True)
-        path, start = block.on_disk
-        extent = (start, file.length) if file.version == BY_LINES else None
-        stat = yield io_requests.StatSource(credentials, path, timeout_s, extent)
-        if isinstance(stat, IoFailure):
-            return IoFailure(f"on {name}: {stat.text}", stat.is_permanent)
-        has_grown = file.offset is None and stat.length > file.length
-        if has_grown or stat.length < start + file.length:
-            change = f"on {name} its size isn't what was registered; run `rackbank blocks add`"
-            return IoFailure(change, is_permanent=True)
-        first, length = stat.lines or (start, file.length)
-        origin = FromSource(credentials, path, first, stat.fingerprint)
-        is_whole = stat.length == length
-        return CheckedInput(length, f"{name} {stat.fingerprint}", origin, is_whole, first - start)
-
-    def _check_shared(self, credentials: Credentials, file: TaskInput) -> Coroutine[_Checked]:
-        """Checks an input that any node can open: a URL, or a path on a shared file system."""
-        timeout_s = self._member.policy.jobs.archive_timeout
-        stat = yield io_requests.StatSource(credentials, file.source, timeout_s)
-        if isinstance(stat, IoFailure):
-            return stat
-        is_versioned = file.version and not file.version.startswith(UNVERSIONED)
-        if is_versioned and stat.version != file.version:
-            return IoFailure("it has changed since the job was submitted", is_permanent=True)
-        start, length = file.offset or 0, stat.length if file.offset is None else file.length
-        was_seen = file.length or is_versioned
-        if stat.length < start + length or (was_seen and length != file.length):
-            return IoFailure("its size has changed since the job was submitted", is_permanent=True)
-        origin = FromSource(credentials, file.source, start, stat.fingerprint)
-        return CheckedInput(length, stat.fingerprint, origin)
-
-    def _find_sources(self, request: FindFileSource) -> Coroutine[FileSources | IoFailure]:
-        """Keeps asking while the root says to retry, as when remote storage is busy."""
-        clock, answered_at = self._clock, self._clock.now
-        while not isinstance(reply := (yield Call(self._member.root, request)), FileSources):
-            answered_at = clock.now if reply else answered_at
-            if clock.now - answered_at > self._member.policy.jobs.archive_timeout:
-                return IoFailure("the cluster's root didn't say where to get it")
-            yield Wait(0.25)
-        return reply
-
     def _fetch(self, fetch: _Fetch, checked: CheckedInput) -> Coroutine[IoFailure | None]:
         cache = self._cache
-        if checked.length > cache.size:
-            sizes = f"{format_bytes(checked.length)}, and the cache {format_bytes(cache.size)}"
-            return IoFailure(f"it has {sizes}; start the agent with a larger --cache-size", True)
+        # Parts from other nodes take room too, until they are joined.
+        extra = sum(each.input.length for each in checked.parts or () if not each.checked.origin)
+        if (room := checked.length + extra) > cache.size:
+            sizes = f"{format_bytes(room)}, and the cache has {format_bytes(cache.size)}"
+            return IoFailure(f"it needs {sizes}; start the agent with a larger --cache-size", True)
         self._downloading[fetch.key] = fetch
         self.wanted.add(fetch.key)
         no_room = "the node's cache is full of files that tasks are using"
         result: _Downloaded = IoFailure(no_room, is_node_fault=True)
-        if (yield from self._make_room(fetch, checked.length)):
-            result = yield from self._fetch_from_nearest(fetch, checked)
+        if (yield from self._make_room(fetch, room)):
+            get = self._fetch_from_nearest if checked.parts is None else self._join_parts
+            result = yield from get(fetch, checked)
+            cache.cancel_reservation(extra)
             if isinstance(result, CachedFile):
                 cache.add(result, self._clock.now)
             else:
@@ -286,14 +202,14 @@ class Fetcher:
             awaited = checked.length if fetch.is_urgent else 0
             tried, name = tuple(fetch.tried), self._member.name
             request = FindFileSource(name, fetch.key, homes, tried, fetch.only_homes, awaited)
-            if isinstance(sources := (yield from self._find_sources(request)), IoFailure):
+            if isinstance(sources := (yield from self._checker.find_sources(request)), IoFailure):
                 return sources
             fetch.transfer.is_off_rack = sources.is_off_rack
             if not sources.peers:
                 break
             name, address = next(iter(sources.peers.items()))
             fetch.tried.append(name)
-            result = yield from self._fetch_from_peer(fetch, checked, address)
+            result = yield from self._fetch_from_peer(fetch, file, checked, address)
             if isinstance(result, CachedFile) or fetch.transfer.is_abandoned:
                 return result
             fault = IoFailure(f"from {name}: {result.text}")
@@ -305,9 +221,27 @@ class Fetcher:
         fetch.is_remote = False
         return result
 
-    def _fetch_from_peer(self, fetch: _Fetch, checked: CheckedInput, address: str) -> _Download:
+    def _join_parts(self, fetch: _Fetch, checked: CheckedInput) -> _Download:
+        pieces: list[tuple[FromSource | CachedFile, int]] = []
+        result: _Downloaded
+        for part, address, state in checked.parts or ():
+            piece = state.origin or (yield from self._fetch_from_peer(fetch, part, state, address))
+            if isinstance(piece, IoFailure):
+                result = IoFailure(f"from {part.homes[0]}: {piece.text}")
+                break
+            pieces.append((piece, part.length))
+        else:
+            token = new_id(self._rng, 16)
+            result = yield from self._download(fetch, token, checked, FromParts(tuple(pieces)))
+        for copy in (each for each, _ in pieces if isinstance(each, CachedFile)):
+            self._rpc.submit(io_requests.RemoveCachedFile(copy))
+        return result
+
+    def _fetch_from_peer(
+        self, fetch: _Fetch, file: TaskInput, checked: CheckedInput, address: str
+    ) -> _Download:
         token, bid, fingerprint = new_id(self._rng, 16), fetch.transfer.bid, checked.fingerprint
-        request = messages.FetchFile(token, fetch.input, fetch.credentials, fingerprint, bid)
+        request = messages.FetchFile(token, file, fetch.credentials, fingerprint, bid)
         if not isinstance(info := (yield Call(address, request, 5.0)), messages.FileInfo):
             return IoFailure(getattr(info, "text", "it didn't answer"))
         if info.length != checked.length:
@@ -320,7 +254,7 @@ class Fetcher:
         return result
 
     def _download(
-        self, fetch: _Fetch, token: str, checked: CheckedInput, origin: FromSource | FromPeer
+        self, fetch: _Fetch, token: str, checked: CheckedInput, origin: io_requests.Origin
     ) -> _Download:
         if fetch.transfer.is_abandoned:
             return IoFailure("no job wants it any more")

@@ -1,13 +1,16 @@
 """Describes what a task reads. Runners and clients use these types, so this imports very little."""
 
 import posixpath
+import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
 UNVERSIONED = "once:"
 """Starts the version of a URL whose server gives none. A copy then serves only its own job."""
-BY_LINES = "lines"
-"""The version of a registered block that stands for the lines which start in it."""
+PART = "part"
+"""The version of a range of a registered file, of which a home gives as much as it has."""
+SNIFFED_BYTES = 1 << 20
+"""How much of a registered file's start shows whether it is text."""
 CUT_SHORT = "it ended after"
 """Starts the error of a read that its server began and didn't finish."""
 NAME_NODES_VARIABLE = "HADOOP_RACKBANK_NAME_NODES"
@@ -42,6 +45,34 @@ class TaskInput(NamedTuple):
         scheme, _, rest = self.source.partition("://")
         authority, slash, path = rest.partition("?")[0].partition("#")[0].partition("/")
         return f"{scheme}://{authority.rpartition('@')[2]}{slash}{path}"
+
+
+class Split(NamedTuple):
+    """The version of an input whose registered file has several blocks.
+
+    A block then stands for the lines that start in it.
+    """
+
+    file_length: int
+    others: tuple[str, ...] = ()
+    """If no node has the whole file: those that may have bytes which the input's homes lack."""
+
+    def __str__(self) -> str:
+        return " ".join(("split", str(self.file_length), *self.others))
+
+    @staticmethod
+    def parse(version: str) -> "Split | None":
+        found = re.fullmatch("split ([0-9]{1,18})( .*)?", version)
+        return Split(int(found[1]), tuple((found[2] or "").split())) if found else None
+
+
+class Scan(NamedTuple):
+    """What a `PART` holds."""
+
+    line_length: int
+    """The bytes up to and including its first line feed, or 0 if it has none."""
+    has_nul: bool
+    """Whether there is a NUL among its first `SNIFFED_BYTES`."""
 
 
 class StagingRequest(NamedTuple):

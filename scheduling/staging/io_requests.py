@@ -6,6 +6,7 @@ A source is only ever opened by a process of the user in the credentials.
 from dataclasses import dataclass
 
 from rackbank.scheduling.staging.cache import CachedFile
+from rackbank.scheduling.staging.inputs import Scan
 from rackbank.scheduling.staging.messages import Credentials
 
 
@@ -33,6 +34,8 @@ class SourceStat:
     """Differs after any change, even one that restores the modification time."""
     lines: tuple[int, int] | None = None
     """The start and length of the lines that start in the request's `block`."""
+    scan: Scan | None = None
+    """Of the request's `part`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +46,8 @@ class StatSource:
     source: str
     timeout_s: float
     block: tuple[int, int] | None = None
+    part: tuple[int, int] | None = None
+    """Each is a start and a length."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,12 +69,22 @@ class FromPeer:
 
 
 @dataclass(frozen=True, slots=True)
+class FromParts:
+    """A file to join from pieces on this node's own disk, each given with its length."""
+
+    pieces: tuple[tuple[FromSource | CachedFile, int], ...]
+
+
+Origin = FromSource | FromPeer | FromParts
+
+
+@dataclass(frozen=True, slots=True)
 class Download:
     """Returns the `CachedFile` with its checksum. The file has no name until it is complete."""
 
     token: str
     copy: CachedFile
-    origin: FromSource | FromPeer
+    origin: Origin
     rate: float
     timeout_s: float
     """For each chunk."""

@@ -9,7 +9,8 @@ from pydantic import AfterValidator, Field
 from rackbank.common.serialization import message
 from rackbank.hierarchy.wire.messages import Address, ClassName, Count, Name
 from rackbank.scheduling.leases.messages import Id, User
-from rackbank.scheduling.staging.inputs import TaskInput, is_url
+from rackbank.scheduling.limits import INPUTS_BYTES_MAX
+from rackbank.scheduling.staging.inputs import Scan, TaskInput, is_url
 from rackbank.topology.blocks import PATH_BYTES_MAX
 
 CacheKey = Annotated[str, Field(pattern=r"^[0-9a-f]{24}$")]
@@ -19,7 +20,7 @@ PathOrUrl = Annotated[str, Field(pattern=r"^(/|[a-z][a-z0-9+.-]*://)[^\x00]*$", 
 def _validate_input(file: TaskInput) -> TaskInput:
     is_named = file.source.startswith("/") or "://" in file.source
     numbers = file.length, file.offset or 0
-    is_short = len(file.source) <= 2 * PATH_BYTES_MAX and len(file.version) <= 1000
+    is_short = len(file.source) <= 2 * PATH_BYTES_MAX and len(file.version) <= INPUTS_BYTES_MAX
     if not (is_named and is_short and 0 <= min(numbers) <= max(numbers) < 2**62):
         raise ValueError("not an input")
     if "\0" in file.source or (file.is_registered and is_url(file.source)):
@@ -139,6 +140,7 @@ class AccessGranted:
     fingerprint: str
     shift: Count = 0
     """How far into its block the input starts."""
+    scan: Scan | None = None
 
 
 @message("Borrow", credentials="reader", fingerprint="stamp")

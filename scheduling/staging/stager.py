@@ -23,7 +23,8 @@ from rackbank.scheduling.links import PeerReply, StagerRequest
 from rackbank.scheduling.rpc import SchedulerRpc, Wait, new_id
 from rackbank.scheduling.staging import io_requests, messages
 from rackbank.scheduling.staging.cache import CachedFile, FileCache
-from rackbank.scheduling.staging.fetcher import CheckedInput, Fetcher
+from rackbank.scheduling.staging.checks import CheckedInput, InputChecker
+from rackbank.scheduling.staging.fetcher import Fetcher
 from rackbank.scheduling.staging.inputs import StagingRequest, StagingResult, TaskInput
 from rackbank.scheduling.staging.io_requests import CleanTaskFolder, IoFailure, TaskPaths, Upload
 from rackbank.scheduling.staging.messages import Credentials, FetchFile, UploadOutput
@@ -79,9 +80,10 @@ class Stager:
         self._permissions, self._rng, self._rpc = permissions, rng, rpc
         self.cache = FileCache(cache_bytes, lambda c: rpc.submit(io_requests.RemoveCachedFile(c)))
         self.throttle = throttle = TransferThrottle(clock, member, rpc)
-        self._outages = Outages(clock, member, rng)
+        self._outages = outages = Outages(clock, member, rng)
+        self._checker = checker = InputChecker(clock, member)
         self.fetcher = Fetcher(
-            clock, outbox, member, permissions, rng, rpc, self.cache, throttle, self._outages
+            clock, outbox, member, permissions, rng, rpc, self.cache, throttle, outages, checker
         )
         self._folders: dict[str, dict[int, _TaskFolder]] = {}
         """By lease, then by attempt."""
@@ -154,10 +156,12 @@ class Stager:
         return (yield from self._handlers.dispatch(request))
 
     def _on_check_request(self, request: messages.CheckAccess) -> Coroutine[PeerReply]:
-        checked = yield from self.fetcher.check_at_home(request.credentials, request.input)
+        checked = yield from self._checker.check_at_home(request.credentials, request.input)
         if isinstance(checked, IoFailure):
             return ErrorReply(checked.text)
-        return messages.AccessGranted(checked.length, checked.fingerprint, checked.shift)
+        return messages.AccessGranted(
+            checked.length, checked.fingerprint, checked.shift, checked.scan
+        )
 
     def _stage(
         self, create: CreateLease, attempt: int, staging: StagingRequest, folder: _TaskFolder
@@ -227,7 +231,7 @@ class Stager:
                 self.throttle.raise_bid(transfer, request.bid)
             return Done()
         if file.is_registered and self._member.name in file.homes:
-            checked = yield from self.fetcher.check_at_home(request.credentials, file)
+            checked = yield from self._checker.check_at_home(request.credentials, file)
             if isinstance(checked, IoFailure):
                 return ErrorReply(checked.text)
             assert checked.origin

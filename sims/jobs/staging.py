@@ -143,6 +143,7 @@ class SimStagingDriver:
 
     def _download(self, end: _Endpoint, download: io.Download) -> None:
         storage, local, origin, token = self._storage, self._local, download.origin, download.token
+        assert not isinstance(origin, io.FromParts)  # No simulated file is registered in parts.
         if isinstance(origin, io.FromSource):
             read, end.is_remote = partial(self._read, origin), origin.source not in local.files
             pipes = storage.to_remote(local, local.inward) if end.is_remote else [local.disk]

@@ -122,6 +122,18 @@ def test_a_submission_waits_for_an_active_name_node(submit, hdfs, op):
     assert extents(submit(server.url + "/webhdfs/v1/n")) == [("/n", 0, 10), ("/n", 10, 5)]
 
 
+@pytest.mark.parametrize("op", ["GETFILESTATUS", "GETFILEBLOCKLOCATIONS", "OPEN"])
+def test_a_name_nodes_retry_after_is_obeyed_at_submission_and_on_nodes(submit, hdfs, pauses, op):
+    busy = 429, "", {"Retry-After": "7"}
+    (server := hdfs({"/n": NUMBERS})).passing[op] = [busy]
+    submit(url := server.url + "/webhdfs/v1/n")
+    assert pauses == [7]
+    server.reply = busy
+    with pytest.raises(OperationError) as caught:
+        remote_storage_for(url, 9).stat(url)
+    assert (caught.value.is_permanent, caught.value.retry_after_s) == (False, 7)
+
+
 @pytest.mark.parametrize("is_url", [False, True])
 def test_nodes_turn_to_the_other_name_node_of_a_set(submit, hdfs, tmp_path, monkeypatch, is_url):
     first, second = hdfs({"/d/n": NUMBERS}), hdfs({"/d/n": NUMBERS})

@@ -103,6 +103,22 @@ def test_tasks_get_whole_lines_of_a_registered_file_wherever_they_run(tmp_path):
         ]
 
 
+@pytest.mark.parametrize("homes", [["r1n1", "r2n1", "r1n2", "r2n1"], ["r1n2"] * 4])
+def test_lines_and_archives_that_were_registered_in_parts_are_joined(tmp_path, homes):
+    text, folder = "1000\n2000\n30000000000000000\n4\n", f"/parts-{homes[0]}"
+    for node, start in zip(homes, range(0, len(text), 8), strict=True):
+        (part := tmp_path / str(start)).write_text(text[start : start + 8])
+        for name in ("n", "n.gz"):
+            Locations().add_blocks(part, name=f"{folder}/{name}", offset=start, node=node)
+    eventually(lambda: len(Locations().get_block_info(folder)) == 8)
+    for node in ("r1n2", "r2n2"):
+        done = run("--input", folder, "--only", node, *OFFSET_AND_WORDS)
+        assert sorted(done.stdout.splitlines()) == [
+            *("0 1000 2000", "0 1000 2000 30000000000000000 4"),
+            *("10 30000000000000000", "24", "28 4"),
+        ]
+
+
 def test_a_file_in_hdfs_is_split_into_exact_blocks_on_request(monkeypatch):
     monkeypatch.setenv("no_proxy", "*")
     path = "/d/a b+c%é?"
