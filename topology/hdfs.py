@@ -34,6 +34,7 @@ _REPLICA = re.compile(
 _CORRUPT_BLOCK = re.compile(r": CORRUPT (?:blockpool \S++ )?block (blk_-?[0-9]++)", re.I)
 _BLOCK_NAME = re.compile(r"blk_-?[0-9]++", re.I)
 _OPEN_FILES = re.compile(r"Files currently being written: ([0-9]{1,12})", re.I)
+_FAILED = re.compile(r"^Fsck on path '.*' FAILED", re.M)
 _LINE_CHARS_MAX = 16384
 _REMEDY = "run `hdfs fsck PATH -files -blocks -locations`"
 
@@ -142,6 +143,10 @@ def read_fsck(text: str, source: str) -> BlockIndex:
     The format has no specification. A file's line is followed, after any error lines, by a line for
     each block. A block's offset is the sum of the lengths before it.
     """
+    if failed := _FAILED.search(text):
+        line_number = text.count("\n", 0, failed.start()) + 1
+        remedy = "mend what the lines above it say, and run it again"
+        raise BadInput(f"{source}: line {line_number}: fsck failed before its end; {remedy}")
     files: list[_FsckFile] = []
     folders, corrupt = [], {*_CORRUPT_BLOCK.findall(text)}
     interned: dict[tuple[str, ...], tuple[str, ...]] = {}
@@ -175,6 +180,8 @@ def read_fsck(text: str, source: str) -> BlockIndex:
     if (unlisted := _OPEN_FILES.search(text)) and int(unlisted[1]):
         problem = f"leaves out files that were being written ({int(unlisted[1]):,})"
         index.warnings = (f"{source}: {problem}; add -openforwrite to fsck's arguments",)
+    if (start := text.rfind("FSCK started by")) >= 0 and text.find("Status:", start) < 0:
+        index.warnings += (f"{source}: ends before fsck's summary, so files may be missing",)
     return index
 
 

@@ -167,6 +167,10 @@ def read_table(text: str, half_life: str | None, builder: DraftBuilder) -> Draft
         named = {key: cell.strip() for key, cell in zip(keys, cells, strict=True)}
         if not named["account"]:
             raise builder.error(line, "the row has no account; fill it in, or take the row out")
+        if "descr" in keys and named.get("cluster") == "":  # From `show account withassoc`.
+            text = f"{quoted(named['account'])} is in no cluster, and is skipped"
+            builder.warn("lines are skipped", line, text)
+            continue
         clusters.setdefault(named.get("cluster", ""), line)
         parent = next((named[key] for key in _PARENT_KEYS if key in named), "")
         if not (parent or named.get("user")) and (lineage := named.get("lineage", "")).endswith(

@@ -89,7 +89,7 @@ def _cpus_max(values: dict[str, str], builder: DraftBuilder) -> float | None:
         name, equals, value = (each.strip() for each in term.lower().partition("="))
         if not equals and name not in _UNSET and not name.endswith("+"):
             raise BadInput(f"GrpTRES {quoted(values['grptres'])} won't do; write it as cpu=64")
-        if name == "cpu":
+        if name in ("cpu", "1"):  # Slurm's database knows it by its id.
             text = value
         elif equals:
             builder.note_unsupported(f"{name} in GrpTRES")

@@ -49,6 +49,8 @@ class _CapacityReader:
         """YARN's default calculator compares memory alone."""
         self._labels = self._labels_in_use()
         self._stopped: list[DraftClass] = []
+        self._only_labelled: set[DraftClass] = set()
+        """The queues that have no part of the unlabelled nodes."""
         top = self._unread.get("root.queues")
         if not (top and top.value.replace(",", "").strip()):
             raise BadInput(
@@ -102,6 +104,9 @@ class _CapacityReader:
         }
         capacities = {each: self._capacity(each, labels[each]) for each in parent.children}
         _set_shares(parent, capacities, self._builder, counts_vcores=self._counts_vcores)
+        if parent in self._only_labelled and any(labels.values()):
+            for queue in parent.children:  # Their plain capacities are parts of nothing.
+                queue.share, queue.min = 0.0, None
         self._share_labelled_nodes(labels)
         for queue in parent.children:
             keys = ["", *(f"{_LABELS}.{label}." for label in labels[queue])]
@@ -151,6 +156,7 @@ class _CapacityReader:
             if not (queue.share or queue.min):
                 parts = (amounts[n][queue] / totals[n] if totals[n] else 1.0 for n in labels[queue])
                 queue.share = whole * math.fsum(parts)
+                self._only_labelled.add(queue)
                 effect = f"it gets a share of {queue.share:g}, as if each partition were as large"
                 effect += " as the unlabelled one"
             names = listed([*map(quoted, labels[queue])])

@@ -60,6 +60,8 @@ class _FairReader:
 
     def _queue_for(self, element: XmlElement, parent: DraftClass, *, is_top: bool) -> DraftClass:
         name = element.attributes.get("name", "").strip()
+        for attribute in element.attributes.keys() - {"name", "type"}:  # YARN ignores them too.
+            self._builder.note_unsupported(f"the attribute {attribute}")
         if is_top and name.lower() == "root":
             return self.root
         # Some files give a queue's whole path for its name.

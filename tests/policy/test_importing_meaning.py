@@ -38,9 +38,10 @@ def test_a_queue_that_lives_on_labelled_nodes_can_run(more, gpu):
     assert ('labelled "a100"' in warnings) == ("h100" not in more)
 
 
-def test_the_children_of_a_labelled_queue_divide_it_by_their_parts_of_the_label():
+@pytest.mark.parametrize("plain", [[], ["root.gpu.a.capacity=50", "root.gpu.b.capacity=50"]])
+def test_the_children_of_a_labelled_queue_divide_it_by_their_parts_of_the_label(plain):
     parts = (f"root.gpu.{q}.accessible-node-labels.a100.capacity={n}" for q, n in ["a3", "b1"])
-    classes, _ = imported(lines("|".join([LABELLED, "root.gpu.queues=a,b", *parts])))
+    classes, _ = imported(lines("|".join([LABELLED, "root.gpu.queues=a,b", *parts, *plain])))
     assert (classes["gpu/a"], classes["gpu/b"]) == ({"share": 75}, {"share": 25})
 
 
@@ -183,3 +184,16 @@ def test_a_users_limits_in_several_partitions_add_up():
 def test_what_has_no_right_reading_is_refused(text, said):
     with pytest.raises(BadInput, match=said):
         imported(text)
+
+
+def test_a_queues_unknown_attribute_is_named():
+    classes, warnings = imported('<allocations><queue name="a" weight="3"/></allocations>')
+    assert classes == {"a": {"share": 1}}
+    assert "the attribute weight" in warnings
+
+
+def test_a_table_of_accounts_may_list_one_that_is_in_no_cluster():
+    rows = "Account|Descr|Cluster|ParentName|Share|GrpTRES", "a|a|c|root|3|1=64", "new|n||||"
+    classes, warnings = imported("\n".join(rows))
+    assert (classes["a"], "new" in classes) == ({"share": 3, "max": 64}, False)
+    assert '"new" is in no cluster' in warnings

@@ -42,6 +42,7 @@ def nodes(titles, first, second):
         nodes(["ZONE"], ["z1"], [""]).replace("NotReady", "\x1b[31mNotReady\x1b[0m"),
         nodes(["ZONE", "ZONE"], ["", "z1"], ["", ""]),
         nodes(["OS-IMAGE", "ZONE"], ["Debian GNU/Linux 12 (bookworm)", "z1"], ["Talos (v1)", ""]),
+        nodes(["OS-IMAGE", "ZONE"], ["Windows Server  2019", "z1"], ["Talos (v1)", ""]),
         nodes(["LABELS"], [f"a=b,{ZONE}=z1"], ["<none>"]),
         nodes(["LABELS"], [f"{ZONE}=z1"], ["a=b"]).partition("\n")[2],
         aligned([*PLAIN, "ZONE"], [*K1, "z1"]) + aligned([*PLAIN, "ZONE"], [*K2, ""]),
@@ -154,6 +155,40 @@ def test_fsck_gives_only_replicas_that_can_be_read_and_says_what_it_left_out(rea
     assert "-openforwrite" in storage.warnings[0]
     with pytest.raises(BadInput, match="several replies"):
         read('{"BlockLocations": {"BlockLocation": []}}\n' * 2, open_storage)
+
+
+def test_a_listing_that_fsck_didnt_finish_is_not_taken_for_whole(read):
+    start = "FSCK started by ana\n/d/f 8 bytes, 1 block(s): OK\n0. blk_1 len=8 repl=1 [n1:1]\n"
+    assert not read(start + "Status: HEALTHY\n", open_storage).warnings
+    assert "files may be missing" in read(start, open_storage).warnings[0]
+    with pytest.raises(BadInput, match="line 5: fsck failed"):
+        read(start + "Permission denied\nFsck on path '/d' FAILED\n", open_storage)
+
+
+def test_a_node_without_the_label_of_a_custom_column_is_in_the_default_rack(read):
+    topology = read(aligned(["NAME", "RACK"], ["k1", "r1"], ["k2", "<none>"]))
+    assert locations(topology) == {"k1": "/r1", "k2": "/default-rack"}
+    assert "k2 has no location" in topology.warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("titles", "label"), [(["NAME", "OS"], "rack.example.org/name"), (["ZONE", "ZONE"], "a/zone")]
+)
+def test_a_label_whose_title_two_columns_have_is_refused(read, titles, label):
+    with pytest.raises(BadInput, match="can't tell which column"):
+        read(nodes(titles, ["a", "b"], ["c", "d"]), labels=[label])
+
+
+def test_a_region_is_not_guessed_from_a_zone_that_two_regions_have(read):
+    rows = [*K1, "a", "1"], [*K2, "b", "1"], ["k3", *K2[1:], "", "1"]
+    topology = read(aligned([*PLAIN, "REGION", "ZONE"], *rows))
+    assert locations(topology) == {"k1": "/a/1", "k2": "/b/1", "k3": "/1"}
+    assert "k3 lacks the label" in topology.warnings[0]
+
+
+def test_one_page_of_a_node_list_is_said_to_be_so(read):
+    page = '{"metadata": {"continue": "x"}, "items": [{"metadata": {"name": "k1"}}]}'
+    assert "nodes are missing" in read(page).warnings[0]
 
 
 @pytest.fixture

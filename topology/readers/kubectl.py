@@ -98,6 +98,11 @@ def _read_columns(
     if absent := [label for label in levels if labels[label.lower()] not in titles]:
         remedy = f"add -L {absent[0]} to kubectl's arguments"
         raise BadInput(f"{builder.source}: no column has the label {quoted(absent[0])}; {remedy}")
+    for label in levels:
+        title = labels[label.lower()]
+        if titles.count(title) > 1 and label not in (REGION, ZONE):  # Those have older names too.
+            problem = f"can't tell which column {title.upper()} has the label {quoted(label)}"
+            raise builder.error(line, f"{problem}; {_REMEDY}")
     unused = [title.upper() for title in for_location if title not in labels.values()]
     if unused and not levels:
         remedy = "to use that too, name each label with --label"
@@ -139,7 +144,9 @@ def _cells(line: str, header: str) -> list[str] | None:
         line[start:end].rstrip() for start, end in zip(starts, [*starts[1:], None], strict=True)
     ]
     has_gaps = not any(line[start - 1 : start].strip() for start in starts[1:])
-    is_aligned = has_gaps and not any(cell.startswith(" ") or "  " in cell for cell in cells)
+    words = (c for title, c in zip(header.split(), cells, strict=True) if title != "OS-IMAGE")
+    is_shifted = any(cell.startswith(" ") for cell in cells) or any("  " in cell for cell in words)
+    is_aligned = has_gaps and not is_shifted
     if is_aligned and all(cells[:2]) and " " not in cells[0]:
         return cells
     splits = re.split(r" {2,}", line.strip()), line.split()

@@ -1,5 +1,6 @@
 """Reads what `kubectl get nodes` prints with `-o json` or `-o yaml`, and places nodes by labels."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -33,6 +34,9 @@ def read_node_list(documents: list[Any], builder: TopologyBuilder, levels: Seque
         for each in documents
         for item in (each if isinstance(each, list) else list_at(each, "items") or [each])
     ]
+    if documents and value_at(value_at(documents[-1], "metadata"), "continue"):
+        text = "the list is one page of several, so nodes are missing; fetch it without a limit"
+        builder.warn("", "metadata.continue", text)
     nodes = []
     for index, item in enumerate(items):
         metadata, kind = value_at(item, "metadata"), value_at(item, "kind") or "node"
@@ -56,9 +60,10 @@ def add_nodes(nodes: list[ListedNode], builder: TopologyBuilder, levels: Sequenc
         for node in nodes:
             if older in node.labels:
                 node.labels.setdefault(label, node.labels[older])
-    # A zone's name is unique, so one node's labels give the region for another that lacks it.
-    complete = [node.labels for node in nodes if REGION in node.labels and ZONE in node.labels]
-    regions = {labels[ZONE]: labels[REGION] for labels in complete}
+    # Other nodes' labels give the region for one that lacks it, unless two regions have its zone.
+    pairs = {(n.labels[ZONE], n.labels[REGION]) for n in nodes if {ZONE, REGION} <= n.labels.keys()}
+    uses = Counter(zone for zone, _ in pairs)
+    regions = {zone: region for zone, region in pairs if uses[zone] == 1}
     known = {label for node in nodes for label in node.labels}
     for level in levels:
         if nodes and level.lower() not in known:

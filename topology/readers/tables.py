@@ -14,6 +14,7 @@ from rackbank.common.structured import load_xml
 from rackbank.common.tables import TableRow, TextTable, read_table
 from rackbank.topology.hostlist import HOSTS_MAX
 from rackbank.topology.layout import is_ip_address, short_name, without_port
+from rackbank.topology.location import DEFAULT_LOCATION
 from rackbank.topology.readers.builder import ALIASES_MAX, TopologyBuilder, is_host
 
 HOST_TITLES = ("host", "hostname", "fqdn", "node", "nodename", "server", "machine", "name")
@@ -205,9 +206,22 @@ def read_host_table(text: str, builder: TopologyBuilder) -> None:
     """Reads a table of hosts and locations, by its header if it has one."""
     table = read_table(text, builder.source)
     if headed := _find_header(table, builder):
-        _add_rows([_parse_by_header(headed[0], row, builder) for row in headed[1]], builder)
+        entries = [_parse_by_header(headed[0], row, builder) for row in headed[1]]
+        if "<none>" in text:  # From kubectl's custom columns, for a node that lacks the label.
+            entries = [_in_default_rack(each, builder) for each in entries]
+        _add_rows(entries, builder)
     else:
         _add_rows(list(_parse_by_shape(table, builder)), builder)
+
+
+def _in_default_rack(entry: _Entry, builder: TopologyBuilder) -> _Entry:
+    """Gives the default location to a host that has none."""
+    if isinstance(entry, HostEntry) or entry[2] or not entry[1]:
+        return entry
+    row, names, _ = entry
+    text = f"{names[0]} has no location, and is taken to be in {DEFAULT_LOCATION}"
+    builder.warn("hosts without a location", row.line, text)
+    return row, names, DEFAULT_LOCATION
 
 
 def read_cloudera_map(text: str, builder: TopologyBuilder) -> None:
