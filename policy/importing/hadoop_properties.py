@@ -17,6 +17,7 @@ SUBSTITUTIONS_MAX = 20
 SUBSTITUTED_CHARS_MAX = 1_000_000
 
 _ANY_LINE = re.compile(r"[ \t]*+([\w.-]++[ \t]*+)=(.*)")
+_IN_QUOTES = re.compile(r"""(["'])([^"']*+)\1""")
 _VARIABLE = re.compile(r"\$\{([^}$ ]++)\}")
 
 
@@ -62,7 +63,8 @@ def from_lines(text: str, builder: DraftBuilder) -> Iterator[HadoopProperty]:
         if found := PROPERTY_LINE.match(line) or _ANY_LINE.match(line):
             # In `name = value`, the blank after the sign is layout. Otherwise an ACL may need it.
             value = found[2].removeprefix(" " * found[1].endswith(" "))
-            yield HadoopProperty(found[1].strip(), value, number)
+            in_quotes = _IN_QUOTES.fullmatch(value.strip())
+            yield HadoopProperty(found[1].strip(), in_quotes[2] if in_quotes else value, number)
         elif line.strip()[:1] not in ("", "#", "!"):
             message = f"{quoted(line.strip())} is no property, and is skipped"
             builder.warn("lines are skipped", number, message)

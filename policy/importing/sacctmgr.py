@@ -161,7 +161,7 @@ def read_table(text: str, half_life: str | None, builder: DraftBuilder) -> Draft
     is_sshare = bool(_SSHARE_KEYS & {*keys})
     if "account" not in keys or not {*keys} & {*(["rawshares"] if is_sshare else slurm.SHARE_KEYS)}:
         raise builder.error(header.line, f"Account or Share is not a column; {_RUN_COMMAND}")
-    associations, indents, clusters = [], list[int](), dict[str, int]()
+    associations, indents, clusters = list[Association](), list[int](), dict[str, int]()
     for row in rows:
         line, cells = row.line, row.cells
         named = {key: cell.strip() for key, cell in zip(keys, cells, strict=True)}
@@ -177,7 +177,9 @@ def read_table(text: str, half_life: str | None, builder: DraftBuilder) -> Draft
             "/"
         ):
             parent = [ROOT, ROOT, *filter(None, lineage.split("/"))][-2]
-        if row is rows[-1] and any(indents) and _is_total(cells[keys.index("account")]):
+        is_last_and_loose = row is rows[-1] and not (parent or named.get("user"))
+        is_tree = is_last_and_loose and (any(indents) or any(each.parent for each in associations))
+        if is_tree and _is_total(cells[keys.index("account")]):
             builder.warn("lines are skipped", line, "a row of totals is skipped")
             continue
         settings = {
@@ -205,7 +207,7 @@ def read_table(text: str, half_life: str | None, builder: DraftBuilder) -> Draft
 
 
 def _is_total(cell: str) -> bool:
-    """Whether an account's cell is a spreadsheet's. In a tree, a real account is indented."""
+    """Whether an account's cell is a spreadsheet's. In a tree, a real one has a parent."""
     return cell.rstrip().lower() in ("total", "totals", "grand total")
 
 

@@ -197,3 +197,14 @@ def test_a_table_of_accounts_may_list_one_that_is_in_no_cluster():
     classes, warnings = imported("\n".join(rows))
     assert (classes["a"], "new" in classes) == ({"share": 3, "max": 64}, False)
     assert '"new" is in no cluster' in warnings
+
+
+def test_a_row_of_totals_beneath_accounts_with_parents_is_no_account():
+    classes, warnings = imported("Account,ParentName,Share\nroot,,1\na,root,3\nTotal,,4\n")
+    assert [*classes] == ["a", "a/{user}"]
+    assert "a row of totals is skipped" in warnings
+
+
+def test_a_propertys_value_may_be_in_quotes():
+    text = lines("""root.queues="a,b"|root.a.capacity="70"|root.b.capacity='30'""")
+    assert imported(text)[0] == {"a": {"share": 70}, "b": {"share": 30}}
