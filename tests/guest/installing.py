@@ -23,7 +23,17 @@ def init(cleanup, *flags, period_s=PERIOD_S):
     return rackbank("init", OPERATOR, "--seed=127.0.0.1", f"--period={period_s}", *flags)
 
 
-def install_agent():
+def pack_cluster():
+    """The cluster folder without the operator's key, as an archive for `install_agent`."""
+    run("tar", "--exclude=operator", "-cf", "cluster.tar", "cluster")
+    return Path("cluster.tar").read_bytes()
+
+
+def install_agent(cluster_archive=None):
+    """The archive is for a guest other than the one that made the cluster folder."""
+    if cluster_archive and not Path("cluster").exists():
+        Path("cluster.tar").write_bytes(cluster_archive)
+        run("tar", "-xf", "cluster.tar")
     Path("deploy").symlink_to(CHECKOUT / "deploy")
     _follow_docs(f"enable --now {AGENT.removesuffix('.service')}")
 

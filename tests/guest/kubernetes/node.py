@@ -5,14 +5,12 @@ import os
 import re
 import socket
 import sys
-import tarfile
 import tempfile
 import time
-from io import BytesIO
 from pathlib import Path
 
 from tests.guest.cable import plug_in, serve
-from tests.guest.installing import install_agent
+from tests.guest.installing import install_agent, pack_cluster
 from tests.guest.many_cores.machine import FILES, prepare
 from tests.guest.system import CGROUPS, eventually, rackbank, run
 
@@ -92,14 +90,10 @@ class Node:
         _write("policy.toml", policy)
         flags = "--policy=policy.toml", "--seed=n1", f"--period={period_s}"
         rackbank("init", "--cluster=cluster", *flags)
-        run("tar", "--exclude=operator", "-cf", "cluster.tar", "cluster")
-        return Path("cluster.tar").read_bytes()
+        return pack_cluster()
 
     def install_agent(self, cluster_archive):
-        if not Path("cluster").exists():
-            with tarfile.open(fileobj=BytesIO(cluster_archive)) as archive:
-                archive.extractall()
-        install_agent()
+        install_agent(cluster_archive)
 
 
 if __name__ == "__main__":

@@ -10,9 +10,9 @@ from collections import Counter
 from pathlib import Path
 
 from tests.guest.cable import connect, serve
-from tests.guest.installing import OPERATOR
+from tests.guest.installing import OPERATOR, pack_cluster
 from tests.guest.shared_servers.server import ADDRESSES, Server
-from tests.guest.system import PERIOD_S, as_json, eventually, rackbank, run, step
+from tests.guest.system import PERIOD_S, as_json, eventually, rackbank, step
 
 POLICY = """
 [classes.bio]
@@ -125,9 +125,8 @@ def check_memory(server):
 def check(servers):
     write_policy("250M")
     rackbank("init", OPERATOR, "--policy=policy.toml", "--seed=n1", f"--period={PERIOD_S}")
-    run("tar", "--exclude=operator", "-cf", "cluster.tar", "cluster")
     for server in servers:
-        server.install(Path("cluster.tar").read_bytes())
+        server.install(pack_cluster())
     eventually(lambda: "2 of 2 members alive" in rackbank("status", expect=None).stdout)
     check_shares(servers)
     check_memory(servers[1])

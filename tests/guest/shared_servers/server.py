@@ -2,9 +2,7 @@
 
 import pwd
 import subprocess
-import tarfile
 import time
-from io import BytesIO
 from pathlib import Path
 
 from tests.guest.cable import plug_in
@@ -27,10 +25,7 @@ class Server:
         self._logins, self._before = [], cpu_settings()
 
     def install(self, cluster_archive):
-        if not Path("cluster").exists():
-            with tarfile.open(fileobj=BytesIO(cluster_archive)) as archive:
-                archive.extractall()
-        install_agent()
+        install_agent(cluster_archive)
 
     def add_user(self, name, uid, lab):
         run("groupadd", "--force", lab)
