@@ -16,12 +16,17 @@ demo: install
 
 # All that a machine needs in order to install without a network, pip included. For machines unlike
 # this one: make wheels FOR='--python-version 3.12 --platform manylinux2014_aarch64'
+# To add packages: make wheels ALSO=s3fs
 WHEELS ?= dist/wheels
+EXTRAS = dask,data,sim
+ARCH = $(patsubst manylinux2014_%,%,$(filter manylinux2014_%,$(FOR)))
+# pip takes each platform literally, and the extras' wheels need a later glibc than manylinux2014's.
+PLATFORMS = $(if $(ARCH),$(foreach glibc,24 26 27 28,--platform manylinux_2_$(glibc)_$(ARCH)))
 wheels: install
 	rm -f "$(WHEELS)"/*.whl
 	$(BIN)/pip wheel --quiet --no-deps --wheel-dir "$(WHEELS)" .
-	$(BIN)/pip download --quiet --only-binary :all: --constraint constraints.txt $(FOR) \
-		--dest "$(WHEELS)" "$(WHEELS)"/rackbank-*.whl pip
+	$(BIN)/pip download --quiet --only-binary :all: --constraint constraints.txt $(FOR) $(PLATFORMS) \
+		--dest "$(WHEELS)" "$$(echo "$(WHEELS)"/rackbank-*.whl)$(if $(EXTRAS),[$(EXTRAS)])" pip $(ALSO)
 
 # A file's tests stay in one process, since some share a cluster.
 test: install

@@ -58,10 +58,10 @@ def remove_command() -> list[str]:
 
 
 def remove_unused_copies() -> list[str]:
-    """Removes the copies that neither the command nor another process, such as a job, runs from."""
+    """Removes the copies that neither the command nor another process, such as a VM, uses."""
     others = (each for each in Path("/proc").glob("[0-9]*") if each.name != str(os.getpid()))
-    programs = [_read(each / "cmdline").partition(b"\0")[0] for each in others]
-    users = b"\n".join([_read(COMMAND), *programs])
+    # QEMU has the copy's Python among its arguments, and starts it for each metadata request.
+    users = b"\n".join([_read(COMMAND), *(_read(each / "cmdline") for each in others)])
     unused = [each for each in PREFIX.glob(f"{_COPY_PREFIX}*") if bytes(each) not in users]
     for each in unused:
         shutil.rmtree(each)

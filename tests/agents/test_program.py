@@ -48,11 +48,13 @@ def test_a_command_that_install_did_not_write_stays():
     assert program.COMMAND.exists()
 
 
-def test_a_copy_stays_while_a_job_runs_from_it():
+@pytest.mark.parametrize("words", [["{}"], ["qemu", "-", "guestfwd=cmd:{} -m x"]])
+def test_a_copy_stays_while_a_job_or_a_vm_uses_it(words):
     (used := program.PREFIX / "copy-a").mkdir(parents=True)
     (unused := program.PREFIX / "copy-b").mkdir()
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
-    with subprocess.Popen([used / "bin/python"], executable="cat", **pipes) as job:
+    command = [each.format(used / "bin/python") for each in words]
+    with subprocess.Popen(command, executable="cat", **pipes) as job:
         job.stdin.write(b"x")
         job.stdout.read(1)  # Until `exec` has finished, /proc shows no arguments.
         assert program.remove_unused_copies() == [str(unused)]

@@ -75,17 +75,21 @@ def test_a_folder_that_lacks_a_file_is_refused_before_anything_is_copied(cluster
     assert not node.exists()
 
 
-def test_an_earlier_release_stays_until_no_process_uses_it(tmp_path):
+@pytest.mark.parametrize(("pattern", "kept"), [("release-*", ["release-2"]), ("*", [])])
+def test_a_release_stays_until_no_process_uses_it(tmp_path, pattern, kept):
+    """As after an upgrade, and as with `absent`."""
     prefix = tmp_path / "opt"
     for name in ("release-1", "release-12", "release-2"):
         (prefix / name).mkdir(parents=True)
-    variables = {"rackbank_prefix": str(prefix), "rackbank_release": str(prefix / "release-2")}
+    variables = {"rackbank_prefix": str(prefix), "rackbank_pattern": pattern, "rackbank_kept": kept}
 
     def left_after_a_run():
-        play("earlier_releases", variables, tmp_path)
-        return sorted(path.name for path in prefix.iterdir())
+        play("unused", variables, tmp_path)
+        return sorted(path.name for path in prefix.glob("*"))
 
     like_qemu = ["sh", "-c", "read line", f"guestfwd=cmd:{prefix}/release-12/venv/bin/python -m x"]
     with subprocess.Popen(like_qemu, stdin=subprocess.PIPE):
-        assert left_after_a_run() == ["release-12", "release-2"]
-    assert left_after_a_run() == left_after_a_run() == ["release-2"]
+        assert left_after_a_run() == ["release-12", *kept]
+    assert left_after_a_run() == kept
+    assert prefix.exists() == bool(kept)
+    assert "changed=0" in play("unused", variables, tmp_path)

@@ -1,5 +1,6 @@
 """Jobs with inputs, outputs and speculative attempts, on real agents that all stay up."""
 
+import contextlib
 import hashlib
 import os
 import random
@@ -33,7 +34,11 @@ def digest(content):
 
 def copies_of(content):
     files = Path(os.environ["RACKBANK_CLUSTER"]).glob("members/*/cache/files/*")
-    return [path for path in files if not path.suffix and path.read_bytes() == content]
+    copies = []
+    for path in (each for each in files if not each.suffix):
+        with contextlib.suppress(FileNotFoundError):  # It was evicted meanwhile.
+            copies += [path] if path.read_bytes() == content else []
+    return copies
 
 
 def test_each_file_of_a_folder_has_its_tasks_and_keeps_its_name(tmp_path):

@@ -10,10 +10,12 @@ from tests.guest.existing_work import start_service
 from tests.guest.installing import AGENT, MANAGER, OPERATOR, doctor, init
 from tests.guest.settings import assert_as_before, changes_since, cpu_settings
 from tests.guest.system import (
+    AS_USER,
     CHECKOUT,
     RACKBANK,
     as_json,
     eventually,
+    journal,
     rackbank,
     run,
     step,
@@ -21,6 +23,8 @@ from tests.guest.system import (
 )
 
 LOCATION = '/dc 1/"rack\'s" $HOME %H \\7'
+LARGE = "numpy-*", "scipy-*", "pandas-*", "ortools-*", "matplotlib-*", "contourpy-*", "fonttools-*"
+"""These take many minutes to install under emulation, so only the last step has them."""
 POLICY_FILE = """
 [classes.web]
 share = 3
@@ -39,10 +43,11 @@ def play(*flags, groups=("rackbank_nodes", "rackbank_managers"), expect=0, **var
     variables = {
         "rackbank_cluster": str(Path("cluster").absolute()),
         "rackbank_location": LOCATION,
+        "rackbank_wheels": str(Path("wheels").absolute()),
     } | variables
     command = ["ansible-playbook", "-i", "inventory", CHECKOUT / "deploy/ansible/site.yml"]
     started_at = time.monotonic()
-    output = run(*command, "-e", json.dumps(variables), *flags, expect=expect, seconds=1200).stdout
+    output = run(*command, "-e", json.dumps(variables), *flags, expect=expect, seconds=3600).stdout
     changed = int(re.search(r"changed=(\d+)", output)[1])
     print(f"    {changed} tasks changed something, in {time.monotonic() - started_at:.0f} s")
     return changed
@@ -60,7 +65,7 @@ def check_ansible_role(cleanup):
     before = cpu_settings()
     Path("policy.toml").write_text(POLICY_FILE)
     init(cleanup, "--policy=policy.toml")
-    shutil.copytree(CHECKOUT / "dist/wheels", "wheels")
+    shutil.copytree(CHECKOUT / "dist/wheels", "wheels", ignore=shutil.ignore_patterns(*LARGE))
 
     step("the first run")
     assert play()
@@ -86,8 +91,8 @@ def check_ansible_role(cleanup):
 
     step("other wheels, and no manager: it upgrades, and is still released")
     release = command.resolve()
-    Path("wheels/other-1-py3-none-any.whl").touch()
-    assert play(groups=["rackbank_nodes"], rackbank_wheels=str(Path("wheels").absolute()))
+    next(Path("wheels").glob("distributed-*")).unlink()
+    assert play(groups=["rackbank_nodes"])
     assert pids()[AGENT] not in (first[AGENT], "0")
     assert unit_property(MANAGER, "LoadState") == "not-found"
     assert not release.exists()
@@ -104,3 +109,32 @@ def check_ansible_role(cleanup):
     assert not command.is_symlink()
     assert not Path("/opt/rackbank").exists()
     assert unit_property("web.service", "ActiveState") == "active"
+
+    step("once more, with all that `make wheels` fetches")
+    assert play(groups=["rackbank_nodes"], rackbank_wheels=str(CHECKOUT / "dist/wheels"))
+    rackbank("release", "--undo")
+    use_optional_packages(command.resolve().with_name("python"))
+
+
+def use_optional_packages(python):
+    def as_user(*command):
+        return run(*AS_USER, *command, seconds=1200)
+
+    step("a user can load the solver, Dask, and what the simulator uses")
+    modules = "rackbank.scheduling.placement.quincy, rackbank.clients.dask"
+    as_user(python, "-c", f"import {modules}, scipy.optimize, scipy.sparse.csgraph")
+
+    step("a job reads and writes through fsspec")
+    jobs = "[classes.data]\n[jobs]\nenabled = true\nlost_after = 300\narchive_timeout = 300\n"
+    Path("jobs.toml").write_text(POLICY_FILE + jobs)
+    rackbank("policy", "apply", "jobs.toml", OPERATOR)
+    Path("input").write_text("staged")
+    data = f"--input=local://{Path.cwd()}/input", f"--output=local://{Path.cwd()}/out"
+    copying = "sh", "-c", 'cat "$RACKBANK_INPUT" >"$RACKBANK_OUTPUT"'
+    as_user(*RACKBANK, "run", "--class=data", *data, *copying)
+    assert Path("out/0").read_text() == "staged"
+    assert "OR-Tools" not in journal(AGENT)
+
+    step("a replay of the minutes so far")
+    done = as_user(*RACKBANK, "policy", "plan", "jobs.toml", "--replay=1d", "--json")
+    assert json.loads(done.stdout)["replay"]["nodes"] == 1

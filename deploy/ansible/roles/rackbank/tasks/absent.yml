@@ -16,6 +16,11 @@
     state: absent
   loop:
     - "{{ rackbank_command }}"
-    - "{{ rackbank_prefix }}"
     - /etc/default/rackbank-agent
     - /etc/default/rackbank-manager
+
+- name: Remove the releases
+  ansible.builtin.import_tasks: unused.yml
+  vars:
+    rackbank_pattern: "*"
+    rackbank_kept: []

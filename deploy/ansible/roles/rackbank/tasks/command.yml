@@ -29,14 +29,16 @@
         mode: "0644"
         directory_mode: "0755"
 
-    # Debian's Python has no ensurepip, so pip runs from its own wheel.
+    # Debian's Python has no ensurepip, so pip runs from its own wheel. Users can't write bytecode here,
+    # so it is compiled now, except for the packages' tests, which would double the time.
     - name: Install them, with no network
       ansible.builtin.shell:
         cmd: |
           set -e
           umask 022
           {{ rackbank_python | quote }} -m venv --clear --without-pip venv
-          venv/bin/python "$(echo wheels/pip-*.whl)/pip" --isolated install --no-cache-dir --no-index --find-links wheels rackbank
+          venv/bin/python "$(echo wheels/pip-*.whl)/pip" --isolated install --no-cache-dir --no-compile --no-index wheels/*.whl
+          venv/bin/python -m compileall -qq -j 0 -x /tests/ venv/lib
           rm -r wheels
           touch complete
         chdir: "{{ rackbank_release }}"

@@ -59,4 +59,7 @@
   when: not ansible_check_mode and warnings | length > 0
 
 - name: Remove earlier releases
-  ansible.builtin.import_tasks: earlier_releases.yml
+  ansible.builtin.import_tasks: unused.yml
+  vars:
+    rackbank_pattern: release-*
+    rackbank_kept: ["{{ rackbank_release | basename }}"]
