@@ -3,7 +3,8 @@
 The root stores nothing on disk. Each member sends it numbered sync messages, which list records
 that have changed and ids that were dropped; a *whole* sync lists every record. The member's
 heartbeat carries the serial of its last sync. If that isn't the serial that the root has reached,
-the root is new or a sync was lost, and the root asks for a whole one.
+the root is new or a sync was lost, and the root asks for a whole one. A long whole sync goes on in
+the messages that follow it, and the root forgets no record until the last of those.
 """
 
 import random
@@ -30,19 +31,37 @@ class SyncReceiver:
     def __init__(self) -> None:
         self._serials: dict[str, int] = {}
         self._ids: dict[str, set[str]] = {}
+        self._unlisted: dict[str, set[str]] = {}
+        """For each whole sync under way, the records that it has yet to confirm."""
 
     def serial_of(self, member: str) -> int:
         """The serial up to which no sync from the member was missed, or 0."""
         return self._serials.get(member, 0)
 
+    def is_complete(self, member: str) -> bool:
+        """Whether the member's last whole sync has been received to its end."""
+        return bool(self.serial_of(member)) and member not in self._unlisted
+
     def apply(
-        self, member: str, serial: int, ids: Iterable[str], dropped: Iterable[str], *, whole: bool
+        self,
+        member: str,
+        serial: int,
+        ids: Iterable[str],
+        dropped: Iterable[str],
+        *,
+        whole: bool,
+        has_more: bool = False,
     ) -> list[str]:
         """Takes in one sync, and returns the ids of the records that the member no longer has."""
+        stored, listed = self._ids.setdefault(member, set()), set(ids)
+        gone = stored.intersection(dropped) - listed
+        if whole:
+            self._unlisted[member] = set(stored)
+        if member in self._unlisted:
+            self._unlisted[member] -= listed | gone
         if whole or self._serials.get(member) == serial - 1:
             self._serials[member] = serial
-        stored, listed = self._ids.setdefault(member, set()), set(ids)
-        gone = (stored if whole else stored.intersection(dropped)) - listed
+            gone.update(() if has_more else self._unlisted.pop(member, ()))
         stored |= listed
         stored -= gone
         return sorted(gone)

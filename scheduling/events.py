@@ -21,6 +21,9 @@ from rackbank.scheduling.staging.io_requests import StagingIo
 from rackbank.scheduling.vms.io_requests import VmIo
 from rackbank.scheduling.vms.messages import StoredVm
 
+RECORD_LOST = "lost"
+"""The result of `UpdateJob` or `ReadSpec` if the job's record is missing or damaged."""
+
 
 class StoredJob(NamedTuple):
     """A job's record, and the shape of its journal, as a member finds them on its disk."""
@@ -28,6 +31,9 @@ class StoredJob(NamedTuple):
     record: JobRecord
     epoch_starts: EpochStarts
     length: int
+
+    def abridged(self) -> "StoredJob":
+        return StoredJob(self.record.abridged(), self.epoch_starts, self.length)
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +43,7 @@ class SchedulerStarted:
     leases: tuple[CreateLease, ...] = ()
     """The runners of these leases may still be alive."""
     jobs: tuple[StoredJob, ...] = ()
+    """Their records are abridged."""
     cached_files: tuple[CachedFile, ...] = ()
     task_folders: tuple[tuple[int, str], ...] = ()
     """Each is a uid and a folder's name."""
@@ -154,6 +161,27 @@ class SaveJob:
 
 
 @dataclass(frozen=True, slots=True)
+class UpdateJob:
+    """Replace a job's record on disk with `applied_to` it."""
+
+    record: JobRecord
+    """Abridged."""
+
+    def applied_to(self, stored: JobRecord) -> JobRecord:
+        spec, final = stored.job.spec, self.record.final
+        if final and not stored.final:
+            spec = spec.when_finished(final.state)
+        return self.record.with_spec(spec)
+
+
+@dataclass(frozen=True, slots=True)
+class ReadSpec:
+    """Read a job's whole spec from its record."""
+
+    job: str
+
+
+@dataclass(frozen=True, slots=True)
 class WriteJournal:
     """Truncate a job's journal at the offset, and append the data."""
 
@@ -192,7 +220,7 @@ class EraseVm:
     id: str
 
 
-DiskIo = SaveJob | WriteJournal | ReadJournal | EraseJob | SaveVm | EraseVm
+DiskIo = SaveJob | UpdateJob | ReadSpec | WriteJournal | ReadJournal | EraseJob | SaveVm | EraseVm
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,6 +9,7 @@ from rackbank.common.codec import Codec
 from rackbank.common.serialization import message
 from rackbank.hierarchy.wire.messages import Count, Name
 from rackbank.scheduling import limits
+from rackbank.scheduling.jobs.messages import ListCursor
 from rackbank.scheduling.jobs.spec import AnyJobSpec, JobDetail
 from rackbank.scheduling.leases import messages
 from rackbank.scheduling.leases.messages import Id, PositiveResources, ResourceRequest, Text
@@ -33,6 +34,9 @@ class ListJobs:
     limit: Annotated[int, Field(ge=1, le=limits.UNFINISHED_JOBS_MAX)]
     user: Text = ""
     failed: bool = False
+    is_paged: bool = False
+    cursor: ListCursor | None = None
+    """These two are as in `FindJobs`."""
 
 
 @message("Follow")

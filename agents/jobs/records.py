@@ -7,7 +7,7 @@ vms/ID.json        a VM's record, and the last term that this member has promise
 
 import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import assert_never
@@ -20,6 +20,7 @@ from rackbank.agents import json_files
 from rackbank.agents.folders import files_in, is_present, remove_temp_files, write_file
 from rackbank.agents.logs import log
 from rackbank.agents.state_folder import JOBS, VMS
+from rackbank.common.errors import Failure
 from rackbank.common.serialization import as_dict
 from rackbank.scheduling import events
 from rackbank.scheduling.jobs import journal
@@ -28,6 +29,13 @@ from rackbank.scheduling.vms.messages import StoredVm
 
 _RECORD = TypeAdapter(JobRecord)
 _sync = getattr(os, "fdatasync", os.fsync)
+_READ_ERRORS = OSError, ValueError, TypeError, KeyError
+
+
+def _decode(path: Path) -> JobRecord:
+    content = msgpack.unpackb(path.read_bytes(), use_list=False)
+    json_files.check_format(content["format"], path)
+    return _RECORD.validate_python(content["record"])
 
 
 class RecordFiles:
@@ -38,8 +46,9 @@ class RecordFiles:
         self._queue: list[events.DoDiskIo] = []
         self._has_work = trio.Event()
 
-    def load_jobs(self) -> tuple[events.StoredJob, ...]:
-        return tuple(filter(None, map(self._load, files_in(self._jobs, "*.job"))))
+    def load_jobs(self) -> Iterator[events.StoredJob]:
+        """Reads them one at a time, since their commands may not fit in memory together."""
+        return filter(None, map(self._load, files_in(self._jobs, "*.job")))
 
     def remove_leftovers(self) -> None:
         """Removes what a crash left of a record that was being saved or erased."""
@@ -68,8 +77,8 @@ class RecordFiles:
             batch, self._queue, self._has_work = self._queue, [], trio.Event()
             handle(*await trio.to_thread.run_sync(perform_all, batch))
 
-    def perform(self, request: events.DiskIo) -> bytes | None:
-        """Returns the bytes read, b"" after a write, or None after an error. This blocks."""
+    def perform(self, request: events.DiskIo) -> object:
+        """Returns what was read, b"" after a write, or None after an error. This blocks."""
         try:
             match request:
                 case events.WriteJournal():
@@ -78,6 +87,13 @@ class RecordFiles:
                     return self._read(request)
                 case events.SaveJob():
                     self._save(request.record)
+                case events.UpdateJob(record):
+                    if (stored := self._read_record(record.job.id)) is None:
+                        return events.RECORD_LOST
+                    self._save(request.applied_to(stored))
+                case events.ReadSpec():
+                    stored = self._read_record(request.job)
+                    return stored.job.spec if stored else events.RECORD_LOST
                 case events.EraseJob():
                     self._journal(request.job).with_suffix(".job").unlink(missing_ok=True)
                     self._journal(request.job).unlink(missing_ok=True)
@@ -88,7 +104,7 @@ class RecordFiles:
                     (self._vms / f"{request.id}.json").unlink(missing_ok=True)
                 case _:
                     assert_never(request)
-        except OSError as error:
+        except (OSError, Failure) as error:
             log.warning("storing_failed", what="a record", reason=str(error))
             return None
         return b""
@@ -126,17 +142,25 @@ class RecordFiles:
             file.flush()
             _sync(file.fileno())
 
+    def _read_record(self, job: str) -> JobRecord | None:
+        """None if the record is missing or damaged."""
+        path = self._jobs / f"{job}.job"
+        try:
+            return _decode(path)
+        except _READ_ERRORS as error:
+            json_files.raise_unless_damage(path, error)
+            json_files.set_aside(path)
+            return None
+
     def _load(self, path: Path) -> events.StoredJob | None:
         """A damaged job is set aside, and this member is given another copy."""
         try:
-            content = msgpack.unpackb(path.read_bytes(), use_list=False)
-            json_files.check_format(content["format"], path)
-            record = _RECORD.validate_python(content["record"])
+            record = _decode(path)
             if record.final:
                 length = self._journal(path.stem).stat().st_size
                 return events.StoredJob(record, record.epoch_starts, length)
             return self._scan(record)
-        except (OSError, ValueError, TypeError, KeyError) as error:
+        except _READ_ERRORS as error:
             json_files.raise_unless_damage(path, error)
             json_files.set_aside(path)
             return None

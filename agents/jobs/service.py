@@ -66,6 +66,13 @@ def prepare_codecs() -> None:
         codec.prepare()
 
 
+def read_jobs(state: Path) -> tuple[events.StoredJob, ...]:
+    """The jobs in a state folder, the oldest first. This takes seconds if there are thousands."""
+    (records := RecordFiles(state)).remove_leftovers()
+    jobs = (each.abridged() for each in records.load_jobs())
+    return tuple(sorted(jobs, key=lambda each: each.record.job.submitted_at))
+
+
 class JobService:
     """Feeds events to the `Scheduler`, and passes each effect to the driver that performs it.
 
@@ -82,6 +89,7 @@ class JobService:
         endpoint: Endpoint,
         nursery: trio.Nursery,
         notify_member: Callable[[Event], None],
+        jobs: tuple[events.StoredJob, ...],
     ) -> None:
         self._events: deque[events.SchedulerEvent] = deque()
         self._inventory_changes: deque[InventoryChanged] = deque()
@@ -108,8 +116,7 @@ class JobService:
         self._scheduler = Scheduler(member, node_spec, random.SystemRandom(), options.dev_uid)
         self.lease_table = self._scheduler.lease_table
         log.info("jobs_on", leases_up_to=str(node_spec.capacity))
-        self._records.remove_leftovers()
-        jobs, vms = self._records.load_jobs(), self._records.load_vms()
+        vms = self._records.load_vms()
         cached = cache.load_files(), cache.task_folders()
         grants = self._recover(leases)  # Last, so that a read that fails leaves all work alone.
         self.handle(events.SchedulerStarted(grants, jobs, *cached, vms))

@@ -26,6 +26,8 @@ STALL_S = 5.0
 _CONNECT_TIMEOUT_S = 2.0
 _RETRY_S = 0.1
 _FRAME_BYTES = 1 << 20
+_TURN_BYTES = 16 << 10
+"""Messages beyond this size are delivered in turns, so that many links can't delay a period."""
 
 
 class _SendQueue:
@@ -37,11 +39,8 @@ class _SendQueue:
         self.has_backlog = trio.Event()
 
     def take_frame(self) -> bytes:
-        payloads, size = [], 0
-        while self.backlog and size < _FRAME_BYTES:
-            payloads.append(self.backlog.popleft())
-            size += len(payloads[-1])
-        self.bytes -= size
+        payloads = _take(self.backlog, _FRAME_BYTES)
+        self.bytes -= sum(map(len, payloads))
         frame: bytes = msgpack.packb(payloads)
         return frame
 
@@ -55,6 +54,7 @@ class Links:
         self._tcp, self._nursery, self._deliver = tcp, nursery, deliver
         self._queues: dict[str, _SendQueue] = {}
         self._receivers: dict[str, trio.CancelScope] = {}
+        self._turn = trio.StrictFIFOLock()
         tcp.on_link = lambda address, end: nursery.start_soon(self._receive, address, end)
 
     def send(self, address: str, payloads: list[bytes]) -> None:
@@ -125,8 +125,24 @@ class Links:
                     break
                 payloads += _payloads(cipher.decrypt(bytes(data[header:size])))
                 del data[:size]
-            if payloads:
+            if sum(map(len, payloads)) > _TURN_BYTES:
+                await self._deliver_in_turns(address, deque(payloads))
+            elif payloads:
                 self._deliver(address, payloads)
+
+    async def _deliver_in_turns(self, address: str, payloads: deque[bytes]) -> None:
+        while payloads:
+            async with self._turn:
+                self._deliver(address, _take(payloads, _TURN_BYTES))
+
+
+def _take(payloads: deque[bytes], size: int) -> list[bytes]:
+    """Removes the first messages, until they have reached a size."""
+    taken = []
+    while payloads and size > 0:
+        taken.append(payloads.popleft())
+        size -= len(taken[-1])
+    return taken
 
 
 def _payloads(frame: bytes) -> list[bytes]:

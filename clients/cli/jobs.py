@@ -178,7 +178,9 @@ def submit(folder: str | None, as_json: bool, **flags: Any) -> None:
 @_max_failures_option
 @_time_limit_option
 @_after_option
-@click.option("--force", is_flag=True, help="Even if your environment differs from the job's.")
+@click.option(
+    "--force", is_flag=True, help="Even if your environment differs, or an --after job failed."
+)
 @options.cluster_and_json
 def retry(job: str, folder: str | None, as_json: bool, **flags: Any) -> None:
     """Submit a job's tasks that failed or never ran, and print the new job's id.

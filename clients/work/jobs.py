@@ -10,6 +10,7 @@ import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 
 from rackbank.agents.folders import find_cluster
@@ -158,7 +159,8 @@ class Jobs:
         """Submits the tasks of a finished job that failed or never ran, and returns the new job.
 
         They keep their numbers and lines, and all else that no keyword replaces. Variables that
-        were erased come from this process. Unless `force` is set, they must be as the job had them.
+        were erased come from this process. Unless `force` is set, they must be as the job had them,
+        and any job that this one had to run after, and that failed, must have been retried.
         """
         from rackbank.clients.work.sweeps import restore_environment
 
@@ -171,7 +173,8 @@ class Jobs:
             )
         if found["state"] not in FINAL_STATES:
             raise Failure(f"job {job} is still {found['state']}; `wait` for it, or `cancel` it")
-        done = {each.task for each in self._results(job) if each.succeeded}
+        results = {each.task: each.succeeded for each in self._results(job)}
+        done = {task for task, has_succeeded in results.items() if has_succeeded}
         selected = sweeps.unpack_numbers(spec["selected"], spec["tasks"]).decode()
         if not (left := [n for n, bit in enumerate(selected) if bit == "1" and n not in done]):
             raise Failure(f"every task of job {job} has succeeded, so there is nothing to retry")
@@ -190,7 +193,8 @@ class Jobs:
             warnings += refresh_inputs(self.folder, spec, left)
         spec |= {"need": need, "command": command, "retry_of": job}
         spec["selected"] = sweeps.pack_numbers(left, spec["tasks"])
-        spec["after"] = [] if after else self._still_awaited(spec["after"], warnings)
+        awaited = () if after or results else spec["after"]  # No task runs before they succeed.
+        spec["after"] = self._still_awaited(job, awaited, force=force)
         return self._submit(spec | _conditions(after, max_failures), warnings)
 
     def latest(
@@ -270,10 +274,17 @@ class Jobs:
     def _list(self, limit: int, user: str | None, *, failed: bool) -> Json:
         check_integer("the limit", limit, 1, limits.UNFINISHED_JOBS_MAX)
         name = "" if user is None else os.fsencode(str(user)).decode(errors="replace")[:256]
-        reply = ask_about_jobs(self.folder, "ListJobs", limit=limit, user=name, failed=failed)
+        ask = partial(
+            ask_about_jobs, self.folder, "ListJobs", user=name, failed=failed, is_paged=True
+        )
+        page = reply = ask(limit=limit)
+        jobs = {job["id"]: job for job in page["jobs"]}
+        while cursor := page.pop("cursor", None):
+            page = ask(limit=limit - len(jobs), cursor=cursor)
+            jobs |= {job["id"]: job for job in page["jobs"]}
         reply["jobs"] = [  # Release 0.5 ignores the filters.
             job
-            for job in reply["jobs"]
+            for job in sorted(jobs.values(), key=lambda job: (job["submitted_at"], job["id"]))
             if name in ("", job["user"]) or name.isdecimal()
             if not failed or job["failed"] or job["state"] == "failed"
         ]
@@ -289,7 +300,7 @@ class Jobs:
     def _results(self, job: str) -> Iterator[Result]:
         return (each for each in self.logs(job) if isinstance(each, Result) and each.counts)
 
-    def _still_awaited(self, jobs: Sequence[str], warnings: list[str]) -> list[str]:
+    def _still_awaited(self, retrying: str, jobs: Sequence[str], *, force: bool) -> list[str]:
         """The dependencies of a retry. One that has failed gives way to its own latest retry."""
         known = (
             {each["id"]: each for each in self.latest(limits.UNFINISHED_JOBS_MAX)} if jobs else {}
@@ -302,8 +313,17 @@ class Jobs:
                 job = retried[job]
             if job in known and known[job]["state"] not in ("failed", "cancelled"):
                 awaited.append(job)
-            elif job in known:
-                warnings.append(f"it no longer waits for job {job}, which didn't succeed")
+            elif job in known and not force:
+                end = "failed" if known[job]["state"] == "failed" else "was cancelled"
+                raise Failure(
+                    f"job {retrying} must run after job {job}, which {end}; `rackbank retry {job}` "
+                    "first, or name another with --after, or do without it with --force"
+                )
+            elif not force:
+                raise Failure(
+                    f"job {retrying} must run after job {job}, and no member knows how that ended; "
+                    "name another with --after, or do without it with --force"
+                )
         return awaited
 
     def _poll(

@@ -7,7 +7,6 @@ A *pass* (`allocate`) serves the waiting requests, and runs whenever something h
 
 import math
 import random
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import assert_never
@@ -113,15 +112,8 @@ class Allocator:
 
     def count_work(self) -> dict[str, tuple[int, int]]:
         """How many tasks, leases and VMs run in each leaf, and how many wait to start."""
-        running, waiting, jobs = Counter[str](), Counter[str](), set[str]()
-        for job in self._jobs.unfinished():
-            done = job.progress
-            jobs.add(job.id)
-            running[job.service_class] += done.running
-            waiting[job.service_class] += max(
-                0, job.tasks - done.succeeded - done.failed - done.running
-            )
-        for owner in self.pool.by_owner.keys() - jobs:
+        running, waiting, jobs = +self._jobs.running, +self._jobs.waiting, self._jobs.entries
+        for owner in (each for each in self.pool.by_owner if each not in jobs):
             held = self.pool.by_owner[owner].values()
             running.update(each.lease.service_class for each in held if each.state != "offered")
         for owner, request in self._requests.items():
@@ -138,6 +130,7 @@ class Allocator:
         self._tracker.tick()
         self.placer.tick()
         self._departures.tick()
+        self._repair.take_changes()
         if self._warm_up.has_synced(self._jobs.sync, lambda each: each.job_sync_serial):
             self._repair.tick()
         self._vms.tick()

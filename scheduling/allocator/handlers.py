@@ -34,6 +34,8 @@ from rackbank.scheduling.vms.directory import VmDirectory
 
 WARM_UP_HEARTBEATS = 3
 """The longest that the root waits for heartbeats from all the tree's members."""
+SYNC_WAIT_HEARTBEATS = 18
+"""The longest that a new root waits for whole syncs that have begun to arrive."""
 JOIN_WAIT_HEARTBEATS = 10
 """The longest that a stream of joining members can delay a refusal."""
 
@@ -75,9 +77,12 @@ class WarmUp:
 
     def has_synced(self, sync: SyncReceiver, serial_in: Callable[[NodeHeartbeat], int]) -> bool:
         """Whether a directory has every member's records. Only a new root waits for them."""
-        is_new = self._clock.now - self._began_at < 2 * WARM_UP_HEARTBEATS * self._clock.heartbeat_s
-        nodes = self._pool.nodes.values() if is_new else ()
-        is_missing = (serial_in(node.heartbeat) and not sync.serial_of(node.name) for node in nodes)
+        age = (self._clock.now - self._began_at) / self._clock.heartbeat_s
+        is_missing = (
+            serial_in(node.heartbeat) and not sync.is_complete(node.name)
+            for node in (self._pool.nodes.values() if age < SYNC_WAIT_HEARTBEATS else ())
+            if age < 2 * WARM_UP_HEARTBEATS or (sync.serial_of(node.name) and not node.is_silent)
+        )
         return self.is_warm() and not any(is_missing)
 
     def _is_quiet(self) -> bool:
@@ -208,11 +213,15 @@ class RootHandlers:
         return jobs.AdmissionReply(resources, replicas)
 
     def find_jobs(self, request: jobs.FindJobs) -> PeerReply:
-        found, sync = self.job_directory.find(request), self.job_directory.sync
-        if (found and request.job) or self.warm_up.has_synced(sync, lambda h: h.job_sync_serial):
-            requests = () if request.job or request.failed else self.requests.values()
+        directory = self.job_directory
+        if request.job and request.job in directory.entries:
+            return directory.find(request)
+        has_synced = self.warm_up.has_synced(directory.sync, lambda h: h.job_sync_serial)
+        if has_synced and not (request.job and directory.syncing()):
+            is_plain = not (request.job or request.failed or request.cursor)
+            requests = self.requests.values() if is_plain else ()
             sessions = list_sessions(requests, request, self.clock.now, self.clock.wall_s)
-            return jobs.JobsFound(found, sessions)
+            return replace(directory.find(request), sessions=sessions)
         return RetryLater()
 
     def find_file_source(self, request: FindFileSource) -> PeerReply:
@@ -239,7 +248,7 @@ class RootHandlers:
     def review_replicas(self, request: jobs.ReviewReplicas) -> PeerReply:
         names, job_sync = frozenset(request.names), self.job_directory.sync
         knows_all_jobs = self.warm_up.has_synced(job_sync, lambda h: h.job_sync_serial)
-        if not (knows_all_jobs and self._knows_all_vms()):
+        if not (knows_all_jobs and self._knows_all_vms()) or self.job_directory.syncing():
             return RetryLater()
         self.departures.forget(names if request.forget else ())
         for name in names if request.forget else ():

@@ -16,9 +16,12 @@ from rackbank.scheduling.allocator.pool import NodePool, spread_replicas
 from rackbank.scheduling.directory_sync import SyncReceiver
 from rackbank.scheduling.environment import SchedulerClock
 from rackbank.scheduling.jobs import messages
+from rackbank.scheduling.jobs.dependencies import waiting_for
+from rackbank.scheduling.jobs.sharing import shared, shared_addresses
 
 MASTERLESS_HEARTBEATS = 6
 """A job is shown as having no master once its master has been silent for this long."""
+JOBS_PER_PAGE = 500
 
 
 @dataclass(slots=True)
@@ -33,6 +36,8 @@ class JobEntry:
     """Whether a replica has cancelled the job provisionally."""
     dropped_by: tuple[str, ...] = ()
     """The members that have dropped the job, or declined it, for want of room."""
+    after: tuple[str, ...] | None = None
+    """The jobs that it waits for, less those that anyone knows to have succeeded."""
 
 
 class JobDirectory:
@@ -41,40 +46,50 @@ class JobDirectory:
     def __init__(self, clock: SchedulerClock, rng: random.Random, pool: NodePool) -> None:
         self._clock, self._rng, self._pool = clock, rng, pool
         self.entries: dict[str, JobEntry] = {}
-        self.to_review: OrderedDict[str, None] = OrderedDict()
+        self.changed: OrderedDict[str, None] = OrderedDict()
         """The jobs whose copies have changed, for `JobRepair`."""
+        self.running, self.waiting = Counter[str](), Counter[str]()
+        """Unfinished jobs' tasks, by class."""
         self._unfinished: Counter[int] = Counter()
         self.sync = SyncReceiver()
 
     def on_sync(self, sync: messages.JobSync) -> None:
-        replica, ids = sync.member, (summary.id for summary in sync.summaries)
-        for summary in sync.summaries:
-            self._record(replica, summary)
+        replica = shared(sync.member)
+        ids = [self._record(replica, summary) for summary in sync.summaries]
         for declined in filter(None, map(self.entries.get, sync.dropped)):
             if replica not in (*declined.copies, *declined.dropped_by):
                 declined.dropped_by += (replica,) * declined.summary.progress.is_final
-        for job in self.sync.apply(replica, sync.serial, ids, sync.dropped, whole=sync.whole):
+        for job in self.sync.apply(
+            replica, sync.serial, ids, sync.dropped, whole=sync.whole, has_more=sync.has_more
+        ):
             del (entry := self.entries[job]).copies[replica]
-            if not sync.whole and entry.summary.progress.is_final:
+            if job in sync.dropped and entry.summary.progress.is_final:
                 entry.dropped_by += (replica,) * (replica in entry.summary.replicas)
-            self.to_review[job] = None
+            self.changed[job] = None
             if not entry.copies:
                 self._count_unfinished(self.entries.pop(job).summary, -1)
 
-    def find(self, request: messages.FindJobs) -> tuple[messages.JobSummary, ...]:
+    def syncing(self) -> set[str]:
+        """The live members that store jobs, and have yet to list them all."""
+        nodes = (node for node in self._pool.nodes.values() if node.heartbeat.job_sync_serial)
+        return {n.name for n in nodes if not (n.is_silent or self.sync.is_complete(n.name))}
+
+    def find(self, request: messages.FindJobs) -> messages.JobsFound:
         """Finds one job, or lists jobs up to a limit: unfinished jobs first, then the latest."""
         if request.job:
-            entries = [self.entries[request.job]] if request.job in self.entries else []
-        else:
-            entries = heapq.nlargest(
-                request.limit,
-                (each for each in self.entries.values() if request.matches(each.summary)),
-                key=lambda each: (not each.summary.progress.is_final, each.summary.submitted_at),
-            )
-        return tuple(map(self._current, entries))
-
-    def unfinished(self) -> list[messages.JobSummary]:
-        return [e.summary for e in self.entries.values() if not e.summary.progress.is_final]
+            entry = self.entries.get(request.job)
+            return messages.JobsFound((self._current(entry),) if entry else ())
+        count = min(request.limit, JOBS_PER_PAGE) if request.is_paged else request.limit
+        summaries = (entry.summary for entry in reversed(self.entries.values()))
+        if request.user or request.failed:
+            summaries = (each for each in summaries if request.matches(each))
+        places = ((not e.progress.is_final, e.submitted_at, e.id) for e in summaries)
+        if cursor := request.cursor:
+            places = (place for place in places if place < cursor)
+        page = heapq.nlargest(count, places)
+        found = tuple(self._current(self.entries[job]) for *_, job in page)
+        has_more = len(page) == count < request.limit
+        return messages.JobsFound(found, cursor=page[-1] if has_more else None)
 
     def permit_election(self, request: messages.RequestElection) -> messages.ElectionPermit:
         """Permits one candidate at a time, to avoid split votes. Safety doesn't depend on this."""
@@ -100,25 +115,38 @@ class JobDirectory:
         nodes = self._pool.nodes
         return {name: nodes[name].address for name in names if name in nodes}
 
-    def _record(self, replica: str, summary: messages.JobSummary) -> None:
-        if (entry := self.entries.get(summary.id)) is None:
-            entry = self.entries[summary.id] = JobEntry(summary, master_seen_at=self._clock.now)
+    def _record(self, replica: str, summary: messages.JobSummary) -> str:
+        """Returns the job's id, as the one string that the directory keeps."""
+        entry = self.entries.get(summary.id)
+        job = entry.summary.id if entry else summary.id
+        if entry is None:
+            entry = JobEntry(_compact(summary, job), master_seen_at=self._clock.now)
+            self.entries[job] = entry
             self._count_unfinished(summary, 1)
         if entry.copies.get(replica, False) != summary.copy:
-            entry.copies[replica], self.to_review[summary.id] = summary.copy, None
+            entry.copies[replica], self.changed[job] = shared(summary.copy), None
             entry.dropped_by = tuple(name for name in entry.dropped_by if name != replica)
+        if summary.queue and entry.after != summary.after:
+            awaited = set(summary.after if entry.after is None else entry.after)
+            entry.after = shared(tuple(each for each in summary.after if each in awaited))
         known, is_master = entry.summary, summary.progress.master == replica
         entry.is_cancelled |= _is_provisional(summary) and summary.progress.state == "cancelled"
         if _supersedes(summary, known, is_master=is_master):
-            self._count_unfinished(known, -1)
-            self._count_unfinished(summary, 1)
-            entry.summary = summary
-            if summary.queue != known.queue:
-                self.to_review[summary.id] = None
+            if summary != known:
+                self._count_unfinished(known, -1)
+                self._count_unfinished(summary, 1)
+                entry.summary = _compact(summary, job)
+            if summary.queue != known.queue or summary.progress.is_final:
+                self.changed[job] = None
             entry.master_seen_at = self._clock.now if is_master else entry.master_seen_at
+        return job
 
     def _count_unfinished(self, summary: messages.JobSummary, change: int) -> None:
-        self._unfinished[summary.uid] += 0 if summary.progress.is_final else change
+        if not (done := summary.progress).is_final:
+            waiting = max(0, summary.tasks - done.succeeded - done.failed - done.running)
+            self._unfinished[summary.uid] += change
+            self.running[summary.service_class] += change * done.running
+            self.waiting[summary.service_class] += change * waiting
 
     def _current(self, entry: JobEntry) -> messages.JobSummary:
         replicas = entry.summary.replicas
@@ -129,10 +157,19 @@ class JobDirectory:
         is_parked = 2 * sum(map(self._is_heard, parked)) > len(replicas)
         if (has_master and not (is_parked and summary.queue)) or summary.progress.is_final:
             return summary
-        return without_master(summary, is_parked=is_parked)
+        return without_master(replace(summary, after=entry.after or ()), is_parked=is_parked)
 
     def _is_heard(self, name: str) -> bool:
         return name in self._pool.nodes and not self._pool.nodes[name].is_silent
+
+
+def _compact(summary: messages.JobSummary, job: str) -> messages.JobSummary:
+    """An equal summary, which takes less memory if its job may wait in a long queue."""
+    if not summary.queue:
+        return summary
+    names = "uid", "user", "service_class", "progress", "copy", "queue", "after"
+    parts = {name: shared(getattr(summary, name)) for name in names}
+    return replace(summary, id=job, replicas=shared_addresses(summary.replicas), **parts)
 
 
 def _is_provisional(summary: messages.JobSummary) -> bool:
@@ -168,6 +205,7 @@ def without_master(summary: messages.JobSummary, *, is_parked: bool) -> messages
     names = ", ".join(summary.replicas)
     reason = f"it has no master, and gets one once most of its replicas ({names}) reach each other"
     if is_parked:
-        reason = "it waits behind its user's earlier jobs, which ask for the same"
+        reason = "it waits behind its user's earlier jobs, which ask for the same CPUs"
+        reason = waiting_for(summary.after) if summary.after else reason
     progress = replace(summary.progress, state="waiting", running=0, reason=reason, master="")
     return replace(summary, progress=progress)

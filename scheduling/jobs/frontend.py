@@ -58,11 +58,13 @@ class JobFrontend:
         return describe_job(status.summary) | {"cpus": millicores / 1000, "memory": memory}
 
     def latest(self, request: local_requests.ListJobs) -> Coroutine[Json]:
-        find = messages.FindJobs(None, request.limit, request.user, request.failed)
+        filters = request.user, request.failed
+        find = messages.FindJobs(None, request.limit, *filters, request.is_paged, request.cursor)
         found = yield from call_root(self._clock, self._member, find, messages.JobsFound)
         summaries = sorted(found.summaries, key=lambda each: (each.submitted_at, each.id))
         jobs = [describe_job(each) for each in summaries]
-        return {"jobs": jobs, "leases": [as_dict(each) for each in found.sessions]}
+        rest = {"cursor": found.cursor} if found.cursor else {}
+        return {"jobs": jobs, "leases": [as_dict(each) for each in found.sessions], **rest}
 
     def follow(self, user: User, follow: local_requests.FollowJob) -> Coroutine[Json]:
         """A reply without the key "job" means that no replica could be reached."""

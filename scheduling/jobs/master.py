@@ -7,7 +7,7 @@ no task, except one whose output was being uploaded, or whose failure was withhe
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import InitVar, dataclass, replace
 from functools import partial
 
 from rackbank.common.rpc import Coroutine
@@ -16,7 +16,8 @@ from rackbank.scheduling.jobs import dependencies, journal
 from rackbank.scheduling.jobs.bad_nodes import BadNodeDetector
 from rackbank.scheduling.jobs.dependencies import Dependencies
 from rackbank.scheduling.jobs.journal import JournalItem
-from rackbank.scheduling.jobs.messages import JobProgress, JobState
+from rackbank.scheduling.jobs.leasing import first_request, queue_depth
+from rackbank.scheduling.jobs.messages import JobProgress, JobSpec, JobState
 from rackbank.scheduling.jobs.output_limit import OutputLimit
 from rackbank.scheduling.jobs.replica import JobReplica
 from rackbank.scheduling.jobs.replication import JournalReplicator
@@ -24,19 +25,12 @@ from rackbank.scheduling.jobs.retries import RetryPlanner
 from rackbank.scheduling.jobs.speculation import SpeculationRule, Speculator
 from rackbank.scheduling.jobs.tasks import BacklogReporter, Gang, ResultTotals, TaskArray
 from rackbank.scheduling.jobs.uploads import Uploader
-from rackbank.scheduling.leases import task_queue
 from rackbank.scheduling.leases.client import LeaseClient, OwnedLease
-from rackbank.scheduling.leases.messages import TEXT_CHARS_MAX, AllocateRequest
+from rackbank.scheduling.leases.messages import TEXT_CHARS_MAX
 from rackbank.scheduling.leases.task_queue import TaskEnded, TaskOutcome, TaskOutput, TaskUpdate
 from rackbank.scheduling.rpc import SchedulerRpc
 from rackbank.scheduling.staging.inputs import StagingRequest, access_variables
 
-LIFETIMES_PER_LOSS = 3
-"""A lease outlives its master by this many times `lost_after`, so the next master can take it."""
-LIFETIME_S_MIN = 30.0
-AHEAD_S = 4 * task_queue.BATCH_S
-AHEAD_MAX = 256
-"""A lease's queue holds about `AHEAD_S` of work, and at most this many tasks."""
 _ITEM_BYTES = 1200
 """An upper bound on the size of a journal item, apart from its output."""
 
@@ -52,26 +46,31 @@ class JobMaster:
     _replica: JobReplica
     _epoch: int
     _rule: SpeculationRule
+    whole: InitVar[JobSpec]
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, whole: JobSpec) -> None:
         clock, outbox, replica, epoch = self._clock, self._outbox, self._replica, self._epoch
-        self._spec = spec = replica.job.spec
+        self._spec = spec = replace(replica.job.spec, inputs=whole.inputs)
+        """It has no command until the job has a lease, so that waiting takes little memory."""
+        self._is_reading_command = self._has_command = False
         self._array = array = TaskArray(spec.tasks, spec.retries, spec.selected)
         self._totals, self._bad_nodes = ResultTotals(), BadNodeDetector(clock)
         is_placed = bool(spec.inputs or spec.resources.together)
         self._retries = RetryPlanner(clock, array, self._bad_nodes, is_placed)
-        self._after = Dependencies(clock, self._member, spec.after) if spec.after else None
+        after = Dependencies(clock, self._member, lambda: replica.job.spec.after)
+        self._after = after if spec.after else None
         self._failures_max = 1 if spec.resources.together else spec.max_failures or math.inf
         services = clock, outbox, self._member, self._rpc
         self.replicator = JournalReplicator(*services, replica, epoch, self.progress)
         self.lease_client: LeaseClient | None = None
         has_files = spec.inputs or spec.output
-        self._access = access = access_variables(spec.command.environment) if has_files else {}
+        self._access = access = access_variables(whole.command.environment) if has_files else {}
         self._backlog: BacklogReporter | None = None
         if spec.inputs:
-            self._backlog = BacklogReporter(outbox, replica.job, epoch, self._array, access)
+            job = replace(replica.job, spec=spec)
+            self._backlog = BacklogReporter(outbox, job, epoch, self._array, access)
         self._speculator = Speculator(clock, self._rule) if spec.command.is_watched else None
-        self._gang = Gang(array, spec) if spec.resources.together else None
+        self._gang = Gang(array) if spec.resources.together else None
         self._received: dict[str, int] = {}
         self._output = OutputLimit()
         self._mean_s: float | None = None
@@ -211,12 +210,8 @@ class JobMaster:
         if self._is_finishing:
             self._finalize()
             return
-        job, clock = self._replica.job, self._clock
-        lifetime_s = max(LIFETIME_S_MIN, LIFETIMES_PER_LOSS * self._member.policy.jobs.lost_after)
-        age_s = max(0.0, clock.wall_s - job.submitted_at)
-        resources, serial = job.spec.resources, self._backlog.serial if self._backlog else 0
-        terms = job.id, self._epoch, job.user, resources, 0, lifetime_s, age_s
-        request = AllocateRequest(*terms, backlog_serial=serial)
+        clock, serial = self._clock, self._backlog.serial if self._backlog else 0
+        request = first_request(self._replica.job, self._epoch, clock, self._member, serial)
         stored, self._received = self._received, {}
         self.lease_client = LeaseClient(clock, self._outbox, self._member, request, self, stored)
         if self._after:
@@ -337,10 +332,15 @@ class JobMaster:
         client, array, gang = self.lease_client, self._array, self._gang
         if client is None or self._is_stopped:
             return
+        if client.leases and not self._has_command:
+            if not self._is_reading_command:
+                self._is_reading_command = True
+                self._rpc.start(self._replica.read_spec(), self._on_spec)
+            return
         self._review_failures(client)
         is_ending = self._is_ending
         if gang and not client.is_recovering:
-            started = gang.start_or_regroup(client, self._ready, is_cancelled=self._is_cancelled)
+            started = gang.start_or_regroup(client, self._ready, self._spec, self._is_cancelled)
             self._dirty.update(dict.fromkeys(started))
         if is_stopping := is_ending or (gang is not None and gang.is_regrouping):
             self._dirty.update(dict.fromkeys(self._ready))
@@ -363,6 +363,14 @@ class JobMaster:
             client.request_more(0)
         else:
             self._ask_for_leases(client)
+
+    def _on_spec(self, whole: JobSpec | None) -> None:
+        if whole is None:
+            self.replicator.stop()
+            return
+        self._spec = replace(self._spec, command=whole.command, lines=whole.lines)
+        self._has_command = True
+        self._mark_all_dirty()
 
     def _review_failures(self, client: LeaseClient) -> None:
         """Settles the failures that have a verdict, and decides which nodes to avoid."""
@@ -414,8 +422,8 @@ class JobMaster:
         array, spec, number = self._array, self._spec, owned.lease.input
         node = owned.lease.node
         if not (self._backlog or self._speculator or spec.output or spec.lines):
-            count = self._queue_depth(len(client.leases)) - len(owned.orders)
-            client.run_tasks(owned, array.take(count, node), spec.command)
+            depth = queue_depth(spec, self._mean_s, array.waiting / len(client.leases))
+            client.run_tasks(owned, array.take(depth - len(owned.orders), node), spec.command)
             return
         if owned.orders:  # A runner is sent one command at a time.
             return
@@ -430,12 +438,6 @@ class JobMaster:
         if self._speculator:
             for order in owned.orders.values():
                 self._speculator.on_started(owned, order)
-
-    def _queue_depth(self, leases: int) -> int:
-        if self._mean_s is None or self._spec.max_failures:  # Few must run beyond that limit.
-            return 1
-        ahead = min(AHEAD_S / max(self._mean_s, 1e-6), AHEAD_MAX, self._array.waiting / leases)
-        return 1 + int(ahead)
 
     def _forget(self, owned: OwnedLease) -> None:
         self._ready.pop(owned, None)

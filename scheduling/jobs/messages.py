@@ -8,6 +8,7 @@ from pydantic import Field
 from rackbank.common.serialization import message
 from rackbank.hierarchy.wire.messages import Address, ClassName, Count, Name
 from rackbank.scheduling import limits
+from rackbank.scheduling.jobs.sharing import shared, shared_addresses
 from rackbank.scheduling.jobs.spec import AnyJobSpec, JobDetail
 from rackbank.scheduling.jobs.spec import JobSpec as JobSpec
 from rackbank.scheduling.leases.messages import Id, ResourceRequest, Text, UnixId, User
@@ -17,8 +18,11 @@ ReplicaAddresses = Annotated[dict[Name, Address], Field(min_length=1, max_length
 AppendFault = Literal["", "missing", "disk"]
 EpochStarts = tuple[tuple[Count, Count], ...]
 """Each epoch that has written to a journal, with the offset of its first entry."""
-QueueKey = tuple[Count, Annotated[int, Field(ge=1)]]
-"""A hash of a job's user and request, and a lease's millicores. See `parking.py`."""
+QueueKey = tuple[Count, Annotated[int, Field(ge=1)], Count]
+"""A hash of a job's user and request, and the millicores and memory with which it starts."""
+JobIds = Annotated[tuple[Id, ...], Field(max_length=limits.DEPENDENCIES_MAX)]
+ListCursor = tuple[bool, float, Id]
+"""A place in the list of jobs: whether a job is unfinished, its time of submission, and its id."""
 LISTED_MAX = 100
 """The most tasks or nodes that a summary names."""
 
@@ -37,14 +41,6 @@ class Job:
     @property
     def quorum(self) -> int:
         return len(self.replicas) // 2 + 1
-
-    def shown_to(self, uid: int, detail: JobDetail) -> JobSpec | None:
-        """Arguments may hold secrets, so only the owner sees the spec."""
-        spec = self.spec
-        if not detail or uid != self.user.uid:
-            return None
-        bare = spec.command._replace(environment={})
-        return spec if detail == "spec" else replace(spec, command=bare, inputs=(), lines=())
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,6 +97,8 @@ class ReplicaState:
     length: Count = 0
     """This and `last_epoch` are given only for a finished job."""
     is_parked: bool = False
+    awaited: Count = 0
+    """The length of the summary's `after`."""
 
     @property
     def rank(self) -> tuple[bool, bool, int, int]:
@@ -127,7 +125,9 @@ class JobSummary:
     copy: ReplicaState | None = None
     """The sender's copy. Release 0.5 gives none."""
     queue: QueueKey | None = None
-    """Set while the job could be parked."""
+    """Set while the job could be parked. See `parking.py`."""
+    after: JobIds = ()
+    """With `queue`: the jobs that it waits for, less those that are known to have succeeded."""
 
 
 @message(service_class="class")
@@ -169,6 +169,17 @@ class JobRecord:
     lost_position: tuple[Count, Count] | None = None
     """The last epoch and the length that the journal had before it was found damaged."""
 
+    def abridged(self) -> "JobRecord":
+        """The part of the record that a replica keeps in memory."""
+        job = self.job
+        parts = job.spec.abridged(), shared(job.user), shared_addresses(job.replicas)
+        return replace(self, job=Job(job.id, *parts, job.submitted_at))
+
+    def with_spec(self, whole: JobSpec) -> "JobRecord":
+        """Undoes `abridged`, given the spec that is on the disk."""
+        spec = replace(whole, after=self.job.spec.after)
+        return replace(self, job=replace(self.job, spec=spec))
+
 
 @message("Listing", member="holder")
 class JobSync:
@@ -179,6 +190,8 @@ class JobSync:
     summaries: tuple[JobSummary, ...] = ()
     dropped: tuple[Id, ...] = ()
     whole: bool = False
+    has_more: bool = False
+    """Whether the latest whole sync goes on in later messages."""
 
 
 @message("Append", epoch_starts="starts")
@@ -260,6 +273,8 @@ class ParkJob:
 
     job: Id
     is_parked: bool
+    after: JobIds | None = None
+    """If given, all other jobs that it had to wait for have succeeded."""
 
 
 # The rest are requests and their replies.
@@ -388,6 +403,9 @@ class FindJobs:
     user: Text = ""
     """A name or a uid."""
     failed: bool = False
+    is_paged: bool = False
+    """Whether the reply may stop short of the limit, and give a cursor for the rest."""
+    cursor: ListCursor | None = None
 
     def has_user(self, user: User) -> bool:
         return self.user in ("", user.name, str(user.uid))
@@ -403,6 +421,7 @@ class JobsFound:
 
     summaries: tuple[JobSummary, ...]
     sessions: tuple[SessionSummary, ...] = ()
+    cursor: ListCursor | None = None
 
 
 @message("Watch")

@@ -1,39 +1,85 @@
 """The root's choice of waiting jobs to *park*. A parked job has no master, and sends no messages.
 
-Jobs of one user that ask for the same leases start in the order of their submission, so they form a
-*queue*. Its head stays awake: enough jobs to fill the whole cluster, and some more. So the
-allocator sees all the demand that it could meet. The jobs behind the head are parked.
+Jobs of one user that ask for the same leases, memory aside, form a *queue*. Its head stays awake:
+enough of the oldest jobs to fill the whole cluster, and some more. So do as many of those that ask
+for least memory, since they may fit where the oldest don't. So the allocator sees all the demand
+that it could meet. The other jobs are parked. A user's jobs that wait for other jobs are in a queue
+of their own until those have ended.
 
 Parking only stops a master and puts off elections, so a wrong or late order loses nothing.
 """
 
 import math
 from bisect import bisect_left, bisect_right, insort
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
+from operator import attrgetter
+from typing import Literal, NamedTuple
 
 from rackbank.scheduling.departures import Departures
 from rackbank.scheduling.environment import SchedulerClock, SchedulerOutbox
 from rackbank.scheduling.jobs.directory import JobDirectory, JobEntry
-from rackbank.scheduling.jobs.messages import ParkJob, QueueKey
+from rackbank.scheduling.jobs.messages import ParkJob
+from rackbank.scheduling.jobs.sharing import shared
 
-SPARE_JOBS, SPARE_JOBS_MIN = 100, 8
+SPARE_JOBS, SPARE_JOBS_MIN = 100, 2
 """Jobs that stay awake beyond those that would fill the cluster: in all, and in each queue."""
-PARKED_PER_TICK = 500
+TURNOVER_MAX, TURNOVER_DECAY = 200, 0.9
+"""Waking takes a second or two, so a head grows by the jobs that have lately left its queue."""
+ORDERS_PER_TICK = 200
+"""For parking, and again for waking."""
+REPAIRS_PER_TICK = 20
+"""How many jobs are woken only to be given a replica."""
 REPEAT_HEARTBEATS = 2
 
-_Place = tuple[float, str]
-"""A job's time of submission, and its id."""
-_END: _Place = math.inf, ""
+_Outlook = Literal["unfinished", "succeeded", "doubtful"]
+_QueueId = tuple[int, int]
+"""A hash and the millicores that a job starts with; or a uid and 0, for jobs that await others."""
+
+
+class _Place(NamedTuple):
+    """What decides a job's turn."""
+
+    submitted_at: float
+    job: str
+    memory: int
+    queue: _QueueId
+
+
+_Rank = tuple[float, str] | tuple[int, float, str]
 
 
 @dataclass(slots=True)
-class _Queue:
-    """The places of one queue's jobs, in order."""
+class _Ranking:
+    """One queue's jobs in one order, and where the head ends."""
 
+    rank: Callable[[_Place], _Rank]
     places: list[_Place] = field(default_factory=list)
-    last_awake: _Place = _END
+    last_awake: _Place | None = None
+    """None if all are awake."""
+
+    def is_awake(self, place: _Place) -> bool:
+        return not self.last_awake or self.rank(place) <= self.rank(self.last_awake)
+
+    def end_head_at(self, last: _Place | None) -> list[_Place]:
+        """Returns the jobs that have thereby entered or left the head."""
+        places, before, self.last_awake = self.places, self.last_awake, last
+        start, end = sorted(
+            bisect_right(places, self.rank(each), key=self.rank) if each else len(places)
+            for each in (before, last)
+        )
+        return places[start:end]
+
+
+class _Queue:
+    """One queue's jobs, by age and by size."""
+
+    def __init__(self) -> None:
+        by_age = _Ranking(attrgetter("submitted_at", "job"))
+        self.rankings = by_age, _Ranking(attrgetter("memory", "submitted_at", "job"))
+        self.turnover = 0.0
 
 
 @dataclass(eq=False)
@@ -44,78 +90,112 @@ class JobParking:
     _outbox: SchedulerOutbox
     _departures: Departures
     _directory: JobDirectory
-    _queues: dict[QueueKey, _Queue] = field(default_factory=dict)
-    _queued: dict[str, tuple[QueueKey, _Place]] = field(default_factory=dict)
+    _queues: dict[_QueueId, _Queue] = field(default_factory=dict)
+    _places: dict[str, _Place] = field(default_factory=dict)
+    _awaited: dict[str, tuple[_Outlook, set[str]]] = field(default_factory=dict)
+    """For each job that others wait for: how it stood when they were queued, and their ids."""
     _orders: dict[str, tuple[ParkJob, float]] = field(default_factory=dict)
     """Each order that has yet to take effect, and when it was last sent."""
-    _parked_this_tick: int = 0
+    _sent_this_tick: Counter[str] = field(default_factory=Counter)
 
-    def tick(self, changed: Iterable[str]) -> None:
-        """Takes in changes to jobs, and has the jobs that enter or leave a head reviewed."""
-        self._parked_this_tick = 0
-        for job in changed:
-            self._requeue(job)
+    def on_change(self, job: str) -> None:
+        outlook, dependents = self._awaited.get(job, (None, ()))
+        if dependents and outlook != self._outlook(job):
+            del self._awaited[job]
+            self._directory.changed.update(dict.fromkeys(sorted(dependents)))
+        if (entry := self._directory.entries.get(job)) is None:
+            self._orders.pop(job, None)
+        before, place = self._places.get(job), self._place_of(entry) if entry else None
+        if before and before != place:
+            self._leave(before)
+        if place and before != place:
+            self._places[place.job] = place
+            queue = self._queues[place.queue] = self._queues.get(place.queue) or _Queue()
+            for ranking in queue.rankings:
+                insort(ranking.places, place, key=ranking.rank)
+
+    def tick(self) -> Iterator[str]:
+        """Yields the jobs that have entered or left a head."""
+        self._sent_this_tick.clear()
         spare = max(SPARE_JOBS_MIN, SPARE_JOBS // (len(self._queues) or 1))
-        for key, queue in self._queues.items():
-            places, last = queue.places, _END
-            if len(places) > (count := spare + self._departures.pool.total.millicores // key[1]):
-                last = next(islice(filter(self._can_elect, places), count - 1, None), _END)
-            if last != queue.last_awake:
-                start, end = sorted(bisect_right(places, each) for each in (last, queue.last_awake))
-                self._directory.to_review.update({job: None for _, job in places[start:end]})
-                queue.last_awake = last
+        for (_, millicores), queue in self._queues.items():
+            queue.turnover *= TURNOVER_DECAY
+            count = spare + int(queue.turnover)
+            count += self._departures.pool.total.millicores // millicores if millicores else 0
+            for ranking in queue.rankings:
+                able = filter(self._can_elect, ranking.places)
+                is_long = len(ranking.places) > count
+                last = next(islice(able, count - 1, None), None) if is_long else None
+                yield from (place.job for place in ranking.end_head_at(last))
 
-    def review(self, entry: JobEntry, *, needs_master: bool) -> bool:
+    def review(self, entry: JobEntry, syncing: Collection[str], *, needs_master: bool) -> bool:
         """Sends the order that is due. Returns whether some replica has yet to follow it."""
-        summary, departures = entry.summary, self._departures
-        order = ParkJob(summary.id, not needs_master and self._should_park(entry))
+        job, departures, after = entry.summary.id, self._departures, entry.after or ()
+        is_deep = self._is_deep(job)
+        is_parked = is_deep and not needs_master and self._has_sound_copies(entry, syncing)
         due = [
             name
             for name, copy in entry.copies.items()
-            if copy and copy.is_parked != order.is_parked
-            if departures.is_up(name)
+            if copy and (copy.is_parked != is_parked or copy.awaited > len(after))
+            if departures.is_up(name) and name not in syncing
         ]
         if not due:
-            self._orders.pop(summary.id, None)
+            self._orders.pop(job, None)
             return False
-        sent, sent_at = self._orders.get(summary.id, (None, -math.inf))
+        order = ParkJob(job, is_parked, entry.after)
+        sent, sent_at = self._orders.get(job, (None, -math.inf))
+        kind = "park" if is_parked else "repair" if is_deep else "wake"
+        limit = REPAIRS_PER_TICK if kind == "repair" else ORDERS_PER_TICK
         is_due = order != sent or self._clock.has_passed(REPEAT_HEARTBEATS, sent_at)
-        if is_due and not (order.is_parked and self._parked_this_tick >= PARKED_PER_TICK):
-            self._parked_this_tick += order.is_parked
-            self._orders[summary.id] = order, self._clock.now
+        if is_due and self._sent_this_tick[kind] < limit:
+            self._sent_this_tick[kind] += 1
+            self._orders[job] = order, self._clock.now
             for name in due:
                 self._outbox.send(departures.address(name), order)
         return True
 
-    def _should_park(self, entry: JobEntry) -> bool:
-        job, copies = entry.summary.id, entry.copies
-        if job not in self._queued or self._departures.pool.by_owner.get(job):
+    def _is_deep(self, job: str) -> bool:
+        if (place := self._places.get(job)) is None or self._departures.pool.by_owner.get(job):
             return False
-        key, place = self._queued[job]
-        # Only a master can restore a lost copy, and a replica of release 0.5 would elect one.
-        up = filter(self._departures.is_up, entry.summary.replicas)
-        is_whole = all((copy := copies.get(name)) and copy.is_sound for name in up)
-        return is_whole and place > self._queues[key].last_awake
+        return not any(each.is_awake(place) for each in self._queues[place.queue].rankings)
+
+    def _has_sound_copies(self, entry: JobEntry, syncing: Collection[str]) -> bool:
+        """Only a master can restore a lost copy, and a replica of release 0.5 would elect one."""
+        up = (n for n in entry.summary.replicas if self._departures.is_up(n) and n not in syncing)
+        return all((copy := entry.copies.get(name)) and copy.is_sound for name in up)
 
     def _can_elect(self, place: _Place) -> bool:
         """A job that has lost most of its replicas must not hold up those behind it."""
-        entry = self._directory.entries.get(place[1])
+        entry = self._directory.entries.get(place.job)
         replicas = entry.summary.replicas if entry else {}
         return 2 * sum(map(self._departures.is_up, replicas)) > len(replicas)
 
-    def _requeue(self, job: str) -> None:
-        entry, now = self._directory.entries.get(job), None
-        if entry is None:
-            self._orders.pop(job, None)
-        elif entry.summary.queue:
-            now = entry.summary.queue, (entry.summary.submitted_at, job)
-        if (before := self._queued.get(job)) == now:
-            return
-        if before:
-            places = self._queues[before[0]].places
-            del places[bisect_left(places, before[1])], self._queued[job]
-            if not places:
-                del self._queues[before[0]]
-        if now:
-            insort(self._queues.setdefault(now[0], _Queue()).places, now[1])
-            self._queued[job] = now
+    def _outlook(self, job: str) -> _Outlook:
+        if (entry := self._directory.entries.get(job)) is None:
+            return "doubtful"
+        if not entry.summary.progress.is_final:
+            return "unfinished"
+        return "succeeded" if entry.summary.progress.state == "succeeded" else "doubtful"
+
+    def _place_of(self, entry: JobEntry) -> _Place | None:
+        """None for a job that needs its master, if only to fail because an earlier job has."""
+        summary = entry.summary
+        if not summary.queue:
+            return None
+        outlooks = {job: self._outlook(job) for job in entry.after or ()}
+        entry.after = shared(tuple(job for job in outlooks if outlooks[job] != "succeeded"))
+        for job in entry.after:
+            self._awaited.setdefault(job, (outlooks[job], set()))[1].add(summary.id)
+        if "doubtful" in outlooks.values():
+            return None
+        request, millicores, memory = (summary.uid, 0, 0) if entry.after else summary.queue
+        return _Place(summary.submitted_at, summary.id, memory, shared((request, millicores)))
+
+    def _leave(self, place: _Place) -> None:
+        queue = self._queues[place.queue]
+        queue.turnover = min(queue.turnover + 1, TURNOVER_MAX)
+        for each in queue.rankings:
+            del each.places[bisect_left(each.places, each.rank(place), key=each.rank)]
+        del self._places[place.job]
+        if not queue.rankings[0].places:
+            del self._queues[place.queue]

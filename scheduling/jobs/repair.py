@@ -5,6 +5,7 @@ job's master changes its replicas (`replication.py`). A finished job never chang
 can copy it from another (`finished.py`).
 """
 
+from collections import OrderedDict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
@@ -18,7 +19,7 @@ from rackbank.scheduling.leases.messages import ReleaseLease
 from rackbank.scheduling.limits import REPLICAS
 from rackbank.scheduling.links import LinkMessage
 
-REVIEWED_PER_TICK = 2000
+CHANGES_PER_TICK, REVIEWED_PER_TICK = 3000, 1000
 TRIES_PER_MEMBER = 6
 """After this many orders that came to nothing, another member is chosen."""
 
@@ -35,27 +36,45 @@ class JobRepair:
     _departures: Departures
     _directory: JobDirectory
     _backoffs: dict[str, Backoff] = field(default_factory=dict)
+    _due: OrderedDict[str, None] = field(default_factory=OrderedDict)
+    """The jobs to review. Those that have just changed come first."""
+    _syncing: set[str] = field(default_factory=set)
     _changes: int = 0
     _reviews: int = 0
 
     def __post_init__(self) -> None:
         self._parking = JobParking(self._clock, self._outbox, self._departures, self._directory)
 
+    def take_changes(self) -> None:
+        changed = self._directory.changed
+        for _ in range(CHANGES_PER_TICK):
+            if not changed:
+                break
+            self._parking.on_change(job := changed.popitem(last=False)[0])
+            self._review_first(job)
+
     def tick(self) -> None:
-        entries, due = self._directory.entries, self._directory.to_review
+        entries, due = self._directory.entries, self._due
+        before, self._syncing = self._syncing, self._directory.syncing()
         if has_changed := self._changes != self._departures.changes:
             self._changes, self._backoffs = self._departures.changes, {}
-        if self._reviews != self._departures.reviews:
-            self._reviews = self._departures.reviews
-            if has_changed or len(self._departures.pool.nodes) > 1:
-                due.update(dict.fromkeys(entries))
-        jobs = [due.popitem(last=False)[0] for _ in range(min(len(due), REVIEWED_PER_TICK))]
-        self._parking.tick(jobs)
-        for job in jobs:
-            entry = entries.get(job)
-            if not (is_repairing := bool(entry and self._review(entry))):
+        is_time, self._reviews = self._reviews != self._departures.reviews, self._departures.reviews
+        has_others = len(self._departures.pool.nodes) > 1
+        if (is_time and (has_changed or has_others)) or before - self._syncing:
+            due.update(dict.fromkeys(entries))
+        for job in self._parking.tick():
+            self._review_first(job)
+        for job in [due.popitem(last=False)[0] for _ in range(min(len(due), REVIEWED_PER_TICK))]:
+            if (entry := entries.get(job)) is None:
                 self._backoffs.pop(job, None)
-            if (entry and self._parking.review(entry, needs_master=is_repairing)) or is_repairing:
+                continue
+            # A member that is still listing its jobs would seem to have lost them.
+            is_repairing = self._syncing.isdisjoint(entry.summary.replicas) and self._review(entry)
+            is_parked = any(copy and copy.is_parked for copy in entry.copies.values())
+            is_unsettled = self._parking.review(entry, self._syncing, needs_master=is_repairing)
+            if not is_repairing or (is_parked and is_unsettled):  # No master could have obeyed.
+                self._backoffs.pop(job, None)
+            if is_repairing or is_unsettled:
                 due[job] = None
 
     def unsettled(self, names: Collection[str]) -> int:
@@ -81,6 +100,10 @@ class JobRepair:
             if sound and not entry.dropped_by and all(name in names for name in sound):
                 found.append(entry.summary.id)
         return found
+
+    def _review_first(self, job: str) -> None:
+        self._due[job] = None
+        self._due.move_to_end(job, last=False)
 
     def _naming(self, names: Collection[str]) -> Iterator[JobEntry]:
         wanted, entries = set(names), self._directory.entries.values()

@@ -2,20 +2,31 @@
 
 import math
 import zlib
-from collections.abc import Callable
-from dataclasses import InitVar, dataclass, replace
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 from rackbank.common.rpc import Coroutine, Signal
 from rackbank.scheduling.environment import MemberView, SchedulerClock, SchedulerOutbox
-from rackbank.scheduling.events import ReadJournal, SaveJob, StoredJob, WriteJournal
-from rackbank.scheduling.jobs import journal, messages
+from rackbank.scheduling.events import (
+    RECORD_LOST,
+    ReadJournal,
+    ReadSpec,
+    StoredJob,
+    UpdateJob,
+    WriteJournal,
+)
+from rackbank.scheduling.jobs import dependencies, journal, messages
 from rackbank.scheduling.jobs.messages import AppendEntries, AppendFault, JobProgress, ReplicaSet
+from rackbank.scheduling.jobs.sharing import shared, shared_addresses
 from rackbank.scheduling.jobs.tasks import ResultTotals
 from rackbank.scheduling.rpc import Call, SchedulerRpc
+from rackbank.scheduling.staging.inputs import server_of
 
 MASTER_TIMEOUT_HEARTBEATS = 4
 """A master steps down after this long without a majority. Until then, replicas refuse to vote."""
+NOT_STARTED, _NEVER = JobProgress(), -math.inf
 
 
 def common_length(ours: messages.EpochStarts, length: int, theirs: messages.EpochStarts) -> int:
@@ -28,29 +39,35 @@ def common_length(ours: messages.EpochStarts, length: int, theirs: messages.Epoc
     return common
 
 
-@dataclass(eq=False)
 class JobReplica:
-    """One member's copy of a job: the record, the journal and the vote. Raft's follower."""
+    """One member's copy of a job: the record, the journal and the vote. Raft's follower.
 
-    _clock: SchedulerClock
-    _outbox: SchedulerOutbox
-    _member: MemberView
-    _rpc: SchedulerRpc
-    stored: InitVar[StoredJob]
-    _on_change: Callable[["JobReplica"], None]
-    """Called when the `state` changes, as when the job finishes."""
+    The record in memory is abridged, and `read_spec` gives the rest.
+    """
 
-    def __post_init__(self, stored: StoredJob) -> None:
+    def __init__(
+        self,
+        clock: SchedulerClock,
+        outbox: SchedulerOutbox,
+        member: MemberView,
+        rpc: SchedulerRpc,
+        stored: StoredJob,
+        on_change: Callable[["JobReplica"], None],
+    ) -> None:
+        """`on_change` is called when the `state` changes, as when the job finishes."""
+        self._clock, self._outbox, self._member, self._rpc = clock, outbox, member, rpc
         self.record, self.epoch_starts, self.length = stored
         self.job = self.record.job
-        own = {self._member.name: self._member.address}
-        self.addresses = {name: own.get(name, at) for name, at in self.job.replicas.items()}
-        self.progress = self.record.final or JobProgress()
+        self.addresses = self.job.replicas
+        self.note_addresses({member.name: member.address})
+        self.progress = self.record.final or NOT_STARTED
         self.committed = _final_length(self.record, self.length) if self.record.final else 0
-        self.created_at, self.heard_at = self._clock.now, -math.inf
+        self.created_at, self.heard_at = clock.now, _NEVER
         """`heard_at` is the last contact with a master, or a candidate that was voted for."""
-        self.changed, self._is_busy = Signal(), False
-        self.is_parked, self.woken_at = False, -math.inf
+        self.changed, self._is_busy, self._on_change = Signal(), False, on_change
+        self.is_parked, self.woken_at = False, _NEVER
+        self.is_lost = False
+        """Whether the record on the disk has turned out to be missing or damaged."""
 
     @property
     def position(self) -> tuple[int, int]:
@@ -68,20 +85,24 @@ class JobReplica:
     def state(self) -> messages.ReplicaState:
         final = (True, self.record.is_provisional, *self.position) if self.record.final else ()
         state = messages.ReplicaState(self.replica_set.serial, self.is_sound, *final)
-        return replace(state, is_parked=True) if self.is_parked and not final else state
+        if final or not (self.is_parked or self.job.spec.after):
+            return state
+        return replace(state, is_parked=self.is_parked, awaited=len(self._awaited))
 
     @property
-    def queue(self) -> messages.QueueKey | None:
-        """None unless the job waits for its first lease, and for nothing else."""
-        spec, user = self.job.spec, self.job.user
-        resources = spec.resources
-        if self.progress.state != "waiting" or spec.inputs or spec.after or resources.together:
-            return None
-        starts = (journal.EpochStarted(epoch) for epoch, _ in self.epoch_starts)
-        if self.length != sum(len(journal.encode(each)) for each in starts):
-            return None
-        request = repr((user.uid, user.gids, resources)).encode()
-        return zlib.crc32(request), max(1, resources.size.millicores)
+    def is_queued(self) -> bool:
+        """Whether the job has yet to start anything."""
+        is_waiting = self.progress.state == "waiting"
+        return is_waiting and self._entry_bytes in (0, dependencies.SUCCESS_BYTES)
+
+    @property
+    def _entry_bytes(self) -> int:
+        """The length of the journal, without the entries that only start an epoch."""
+        return self.length - _start_bytes(self.epoch_starts)
+
+    @property
+    def _awaited(self) -> tuple[str, ...]:
+        return self.job.spec.after if self.is_queued and not self._entry_bytes else ()
 
     @property
     def has_live_master(self) -> bool:
@@ -97,14 +118,48 @@ class JobReplica:
             spec.resources.service_class,
             spec.task_count,
             job.submitted_at,
-            dict(self.addresses),
+            self.addresses,
             self.progress,
             self.record.promised,
             spec.command.is_watched,
             spec.retry_of,
             copy=self.state,
-            queue=self.queue,
+            queue=_queue_key(job) if self.is_queued else None,
+            after=self._awaited,
         )
+
+    def note_addresses(self, addresses: Mapping[str, str]) -> None:
+        """Takes in replicas' present addresses."""
+        known = self.addresses
+        if any(known.get(name, at) != at for name, at in addresses.items()):
+            self.addresses = shared_addresses({n: addresses.get(n, at) for n, at in known.items()})
+
+    def park(self) -> None:
+        self.is_parked, self.progress = True, NOT_STARTED
+        self.heard_at = _NEVER  # So that it can vote as soon as the job is woken.
+
+    def await_only(self, jobs: Collection[str]) -> Coroutine[None]:
+        """Stores that the job's other dependencies have succeeded, as they may be forgotten."""
+        spec = self.job.spec
+        after = shared(tuple(each for each in spec.after if each in jobs))
+        if after != spec.after and not self.record.final:
+            record = replace(self.record, job=replace(self.job, spec=replace(spec, after=after)))
+            yield from self._exclusively(self._save(record))
+
+    def read_spec(self) -> Coroutine[messages.JobSpec | None]:
+        """The job's whole spec, or None if the disk doesn't give it."""
+        spec: messages.JobSpec | None = yield from self._use_record(ReadSpec(self.job.id))
+        return spec
+
+    def spec_for(self, watch: messages.WatchJob) -> Coroutine[messages.JobSpec | None]:
+        """Arguments may hold secrets, so only the owner sees the spec."""
+        if not watch.detail or watch.uid != self.job.user.uid:
+            return None
+        if (spec := (yield from self.read_spec())) is None:
+            return None
+        spec = self.record.with_spec(spec).job.spec
+        bare = spec.command._replace(environment={})
+        return spec if watch.detail == "spec" else replace(spec, command=bare, inputs=(), lines=())
 
     def predates(self, theirs: ReplicaSet | None) -> bool:
         """Whether this copy is left from before its member was removed and then added again."""
@@ -215,7 +270,9 @@ class JobReplica:
 
     def fetch(self, request: messages.FetchJob) -> Coroutine[messages.JobChunk]:
         if self.record.final and request.offset is None:
-            return messages.JobChunk(replace(self.record, final_length=self.committed))
+            spec = yield from self.read_spec()
+            record = replace(self.record, final_length=self.committed)
+            return messages.JobChunk(record.with_spec(spec) if spec else None)
         if request.offset is None or request.epoch_starts != self.epoch_starts:
             return messages.JobChunk()
         return messages.JobChunk(data=(yield from self.read(request.offset, self.length)))
@@ -241,6 +298,13 @@ class JobReplica:
             self._is_busy = True
             yield from work
             self._is_busy = False
+
+    def _use_record(self, request: ReadSpec | UpdateJob) -> Coroutine[Any]:
+        if (result := (yield request)) != RECORD_LOST:
+            return result
+        self.is_lost = True
+        self._on_change(self)
+        return None
 
     def _scan(self, totals: ResultTotals | None = None) -> Coroutine[int | None]:
         """The length of the journal's undamaged start, or None if the disk can't be read now."""
@@ -268,7 +332,7 @@ class JobReplica:
                 earlier = self.record.lost_position
                 lost = self.position if self.is_sound else earlier and max(earlier, self.position)
                 self.record = replace(self.record, catch_up_length=needed, lost_position=lost)
-                yield SaveJob(self.record)
+                yield from self._use_record(UpdateJob(self.record))
             self.committed = min(self.committed, length)
             self.epoch_starts = tuple(start for start in self.epoch_starts if start[1] < length)
         self.length = length
@@ -282,10 +346,10 @@ class JobReplica:
 
     def _finish(self, final: JobProgress, *, is_provisional: bool = False) -> Coroutine[None]:
         """Marks the job as over, even if the disk fails to store that."""
-        self.job = replace(self.job, spec=self.job.spec.when_finished(final.state))
-        record = replace(self.record, job=self.job, final=final, epoch_starts=self.epoch_starts)
+        record = replace(self.record, final=final, epoch_starts=self.epoch_starts)
         record = replace(record, final_length=self.length, finished_at=self._clock.wall_s)
-        yield SaveJob(record := replace(record, is_provisional=is_provisional))
+        record = replace(record, is_provisional=is_provisional)
+        yield from self._use_record(UpdateJob(record))
         self.record, self.progress, self.committed = record, final, self.length
         self._on_change(self)
         self.changed.fire()
@@ -330,15 +394,19 @@ class JobReplica:
         if data or common < self.length:
             is_stored = (yield WriteJournal(self.job.id, common, data)) is not None
         self.length = common + len(data) * is_stored
-        self.epoch_starts = tuple(start for start in append.epoch_starts if start[1] < self.length)
+        starts = tuple(start for start in append.epoch_starts if start[1] < self.length)
+        self.epoch_starts = self.epoch_starts if starts == self.epoch_starts else shared(starts)
         return is_stored
 
     def _save(self, record: messages.JobRecord) -> Coroutine[bool]:
-        if is_saved := (yield SaveJob(record)) is not None:
-            earlier, self.record, self.job = self.replica_set, record, record.job
+        if is_saved := (yield from self._use_record(UpdateJob(record))) is not None:
+            earlier, after = self.replica_set, self.job.spec.after
+            self.record, self.job = record, record.job
             names, serial = record.job.replicas.keys(), self.replica_set.serial
             if (names, serial) != (earlier.addresses.keys(), earlier.serial):
                 self.addresses = {n: self.addresses.get(n, record.job.replicas[n]) for n in names}
+                self._on_change(self)
+            elif after != self.job.spec.after:
                 self._on_change(self)
         return is_saved
 
@@ -352,6 +420,21 @@ class JobReplica:
 def with_replicas(record: messages.JobRecord, replica_set: ReplicaSet) -> messages.JobRecord:
     job = replace(record.job, replicas=replica_set.addresses)
     return replace(record, job=job, replica_set=replica_set)
+
+
+@lru_cache(256)
+def _start_bytes(starts: messages.EpochStarts) -> int:
+    return sum(len(journal.encode(journal.EpochStarted(epoch))) for epoch, _ in starts)
+
+
+def _queue_key(job: messages.Job) -> messages.QueueKey:
+    """Inputs from different servers are kept apart, so that a slow server holds up no others."""
+    spec, user, asked = job.spec, job.user, job.spec.resources
+    count = spec.task_count if asked.together else 1
+    server = server_of(spec.inputs[0]) if spec.inputs else ""
+    request = user.uid, user.gids, asked.service_class, asked.places, asked.strict, asked.labels
+    millicores, memory = asked.size
+    return zlib.crc32(repr((request, count, server)).encode()), max(1, count * millicores), memory
 
 
 def _final_length(record: messages.JobRecord, length: int) -> int:

@@ -195,7 +195,7 @@ class JournalReplicator:
 
     def _add_second(self, order: messages.ReplaceReplica, later: ReplicaSet) -> Coroutine[None]:
         """Nothing commits without the second of two, so it must first show that it can store."""
-        reply = yield Call(order.address, self._store_request(later))
+        reply = yield from self._store_at(order.address, later)
         if reply == Done() and self._set.serial == order.serial and not self._is_deposed:
             self._use(order, later)
 
@@ -217,14 +217,17 @@ class JournalReplicator:
             return
         if peer.is_new or all(e.heard_at > peer.missing_since + clock.heartbeat_s for e in others):
             peer.missing_since, peer.is_new = clock.now, False
-            store = Call(self._replica.addresses[peer.name], self._store_request(self._set))
-            self._rpc.begin_step(store, partial(self._on_stored, peer))
+            storing = self._store_at(self._replica.addresses[peer.name], self._set)
+            self._rpc.start(storing, partial(self._on_stored, peer))
 
     def _on_stored(self, peer: _Follower, reply: object) -> None:
         if reply == Done():
             peer.sent_at = -math.inf
             self.push()
 
-    def _store_request(self, replica_set: ReplicaSet) -> messages.StoreJob:
+    def _store_at(self, address: str, replica_set: ReplicaSet) -> Coroutine[object]:
         record = messages.JobRecord(self._replica.job, self._epoch, catch_up_length=self._length)
-        return messages.StoreJob(with_replicas(record, replica_set))
+        if (spec := (yield from self._replica.read_spec())) is None or self._is_deposed:
+            return None
+        request = messages.StoreJob(with_replicas(record.with_spec(spec), replica_set))
+        return (yield Call(address, request))

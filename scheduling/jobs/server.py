@@ -1,9 +1,9 @@
 """The jobs that one member stores: it answers requests about them, and elects and runs masters."""
 
-import math
 import random
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 
 from rackbank.common.rpc import Coroutine, ErrorReply, HandlerTable
 from rackbank.hierarchy.wire.requests import Done
@@ -17,6 +17,7 @@ from rackbank.scheduling.jobs.finished import JobCopier, KeptJob, least_missed
 from rackbank.scheduling.jobs.master import JobMaster
 from rackbank.scheduling.jobs.messages import AppendEntriesReply, JobStatus, NotFound, RetryLater
 from rackbank.scheduling.jobs.replica import MASTER_TIMEOUT_HEARTBEATS, JobReplica
+from rackbank.scheduling.jobs.reporting import JobReporter
 from rackbank.scheduling.jobs.speculation import SpeculationRule
 from rackbank.scheduling.links import JobServerRequest, PeerReply, RepairOrder, ToJobServer
 from rackbank.scheduling.rpc import Call, SchedulerRpc, Wait
@@ -29,11 +30,11 @@ STAND_ASIDE_HEARTBEATS = 3 * ELECTION_TIMEOUT_HEARTBEATS
 UNCONFIRMED_S = 86400.0
 """A job that was stored but never confirmed is erased after this long."""
 LONG_POLL_HEARTBEATS = 1.0
-CAMPAIGNS_PER_TICK = 200
-"""After a restart, this leaves the root time to park a long queue again."""
+CAMPAIGNS_PER_TICK = 100
+RECOVERED_AWAKE = 100
+"""After a restart, any more jobs that have started nothing are parked until the root wakes them."""
 ROOT_CHECK_HEARTBEATS = 10
 """How often a member with parked jobs makes sure that the root is one that can wake them."""
-_NOT_STARTED = messages.JobProgress()
 
 
 @dataclass(eq=False)
@@ -54,8 +55,6 @@ class JobServer:
         self._awake: dict[str, JobReplica] = {}
         """The unfinished jobs that aren't parked. A tick looks at no others."""
         self._root_checked_at = self._clock.now
-        self._last_added: dict[int, messages.Job] = {}
-        """By uid. A user's next job shares the memory of the parts that are the same."""
         self.finished: dict[str, JobReplica] = {}
         self.masters: dict[str, JobMaster] = {}
         self._fresh: set[str] = set()
@@ -65,7 +64,10 @@ class JobServer:
         self._yielded_at: dict[str, tuple[int, int]] = {}
         """The position of each journal when it last left an election to one that was ahead."""
         storage = self._replica, self._kept, self._erase, self._add
-        self._copier = JobCopier(*self._services, *storage, self._report_dropped)
+        self._reporter = JobReporter(self._outbox, self._member.name, self._sync, self._summary_of)
+        self._copier = JobCopier(*self._services, *storage, self._reporter.send_dropped)
+        self._listener = self._on_change
+        """One object for all replicas, as each mention of a method makes another."""
         from_frontend = messages.ConfirmJob | messages.WatchJob | messages.AbortJob
         self._handlers = HandlerTable[PeerReply](
             messages.RequestVote | messages.FetchJob | from_frontend,
@@ -79,8 +81,11 @@ class JobServer:
         )
 
     def recover(self, stored: Iterable[StoredJob]) -> None:
-        for each in sorted(stored, key=lambda each: each.record.job.submitted_at):
-            self._add(each)
+        for each in stored:
+            replica = self._add_abridged(each)
+            if len(self._awake) > RECOVERED_AWAKE and replica.length and replica.is_queued:
+                del self._awake[replica.job.id]
+                replica.park()
         if self.unfinished or self.finished:
             self.send_full_sync()
 
@@ -101,8 +106,8 @@ class JobServer:
             if job not in self._synced and self._is_confirmed(replica):
                 self._synced[job] = clock.now, replica.progress
                 summaries.append(replica.summary())
-        if summaries:
-            self._send_sync(*summaries)
+        self._reporter.send(*summaries)
+        self._reporter.tick()
         if clock.has_passed(ROOT_CHECK_HEARTBEATS, self._root_checked_at):
             self._root_checked_at = clock.now
             self._rpc.start(self._check_root())
@@ -122,8 +127,7 @@ class JobServer:
                 self._erase(replica)
 
     def send_full_sync(self) -> None:
-        replicas = (*filter(self._is_confirmed, self.unfinished.values()), *self.finished.values())
-        self._send_sync(*(each.summary() for each in replicas), whole=True)
+        self._reporter.begin_whole_sync((*self._awake, *self.unfinished, *self.finished))
 
     def on_message(self, address: str, message: ToJobServer) -> None:
         name, replica = self._member.name, self._replica(message.job)
@@ -141,8 +145,7 @@ class JobServer:
             return
         if not replica.knows(message.sender, theirs):
             return
-        if message.sender in replica.addresses:
-            replica.addresses[message.sender] = address
+        replica.note_addresses({message.sender: address})
         if isinstance(message, messages.AppendEntries):
             is_later = message.progress.is_final or message.epoch > replica.record.promised
             if is_later and message.sender != name:
@@ -168,6 +171,8 @@ class JobServer:
         elif replica is None:
             pass
         elif isinstance(order, messages.ParkJob):
+            if order.after is not None:
+                self._rpc.start(replica.await_only(order.after))
             (self._park if order.is_parked else self._wake)(replica)
         elif isinstance(order, messages.DropJob):
             if replica.replica_set.serial < order.serial:
@@ -190,7 +195,7 @@ class JobServer:
         job, master = replica.job.id, self.masters.get(replica.job.id)
         # A job that was woken to be cancelled needs time to elect a master.
         is_wanted = not self._clock.has_passed(ABANDON_HEARTBEATS, replica.woken_at)
-        if job in self._awake and replica.queue and not is_wanted:
+        if job in self._awake and replica.is_queued and not is_wanted:
             if master:
                 client = master.lease_client
                 if not client or client.leases or client.is_recovering:
@@ -200,15 +205,15 @@ class JobServer:
                 client.close()
             self._stop_master(job)
             del self._awake[job]
-            replica.is_parked, replica.progress = True, _NOT_STARTED
-            replica.heard_at = -math.inf  # So that it can vote as soon as the job is woken.
-            self._send_sync(replica.summary())
+            self._confirmed.difference_update([job] if replica.length else [])
+            replica.park()
+            self._reporter.send(replica.summary())
 
     def _wake(self, replica: JobReplica) -> None:
         if replica.is_parked and not replica.record.final:
             replica.is_parked, replica.woken_at = False, self._clock.now
             self._awake[replica.job.id] = replica
-            self._send_sync(replica.summary())
+            self._reporter.send(replica.summary())
 
     def _check_root(self) -> Coroutine[None]:
         """A root of release 0.5 wakes nothing, and shows itself by knowing nothing of copies."""
@@ -225,13 +230,16 @@ class JobServer:
         has_begun = replica.length or replica.record.catch_up_length
         return bool(has_begun) or replica.job.id in self._confirmed
 
+    def _summary_of(self, job: str) -> messages.JobSummary | None:
+        replica = self._replica(job)
+        is_listed = replica and (replica.record.final or self._is_confirmed(replica))
+        return replica.summary() if replica and is_listed else None
+
     def _add(self, stored: StoredJob) -> JobReplica:
-        if not stored.record.final:
-            job = stored.record.job
-            earlier = self._last_added.get(job.user.uid, job)
-            job = self._last_added[job.user.uid] = _sharing(job, earlier)
-            stored = stored._replace(record=replace(stored.record, job=job))
-        replica = JobReplica(*self._services, stored, self._on_change)
+        return self._add_abridged(stored.abridged())
+
+    def _add_abridged(self, stored: StoredJob) -> JobReplica:
+        replica = JobReplica(*self._services, stored, self._listener)
         if not stored.record.final:
             self._awake[replica.job.id] = replica
         (self.finished if stored.record.final else self.unfinished)[replica.job.id] = replica
@@ -244,11 +252,19 @@ class JobServer:
         self._retire(job := replica.job.id)
         self.finished.pop(job, None)
         self._rpc.submit(EraseJob(job))
-        self._report_dropped(job)
+        self._reporter.send_dropped(job)
         return True
 
-    def _report_dropped(self, job: str) -> None:
-        self._send_sync(dropped=(job,))
+    def _discard(self, lost: JobReplica) -> None:
+        """Makes way for a sound copy of a job whose record is lost. Without one, the job fails."""
+        if self._replica(lost.job.id) is not lost:
+            return
+        if len(lost.addresses) > 1:
+            self._erase(lost)
+        elif not lost.record.final:
+            self._stop_master(lost.job.id)
+            failure = f'its command was lost from the disk of member "{self._member.name}"'
+            self._rpc.start(lost.abandon("failed", failure))
 
     def _kept(self) -> list[KeptJob]:
         return [KeptJob.of(each.record, each.committed) for each in self.finished.values()]
@@ -259,7 +275,8 @@ class JobServer:
         if known and known.predates(record.replica_set) and self._erase(known):
             known = None
         if known:
-            return Done() if known.job == job else ErrorReply("another job has that id")
+            is_same = (known.job.user, known.job.submitted_at) == (job.user, job.submitted_at)
+            return Done() if is_same else ErrorReply("another job has that id")
         if job.id in self._copier.active:
             return RetryLater()
         if name not in job.replicas:
@@ -298,10 +315,10 @@ class JobServer:
         job = replica.job
         if not replica.record.final:
             self._confirmed.add(job.id)
-        is_first = next(iter(job.replicas)) == self._member.name
-        if is_first and job.id in self._fresh and replica.record.promised == 1:
-            self._start_master(replica, 1)
+        is_first = next(iter(job.replicas)) == self._member.name and job.id in self._fresh
         self._fresh.discard(job.id)
+        if is_first:
+            yield from self._start_master(replica, 1)
         deadline = self._clock.after(LONG_POLL_HEARTBEATS)
         while not replica.committed and self._clock.now < deadline:
             yield Wait(LONG_POLL_HEARTBEATS, replica.changed)
@@ -315,13 +332,14 @@ class JobServer:
         is_up_to_date = offset is None or offset >= replica.committed
         if watch.wait and is_up_to_date and not replica.record.final:
             yield Wait(LONG_POLL_HEARTBEATS, replica.changed)
+        spec = yield from replica.spec_for(watch)
         summary, committed = replica.summary(), replica.committed
         if not (replica.record.final or replica.has_live_master):
             summary = without_master(summary, is_parked=replica.is_parked)
         data = b"" if offset is None else (yield from replica.read(offset, committed))
         if offset is not None and offset < committed and not data:
             return RetryLater()
-        return JobStatus(summary, committed, data, replica.job.shown_to(watch.uid, watch.detail))
+        return JobStatus(summary, committed, data, spec)
 
     def _stand_aside(self, job: str) -> Coroutine[None]:
         self._campaigning.add(job)
@@ -340,7 +358,7 @@ class JobServer:
         if not isinstance(reply := (yield Call(member.root, election)), messages.ElectionPermit):
             return
         job, ours = replica.job, replica.replica_set
-        replica.addresses |= {n: a for n, a in reply.addresses.items() if n in job.replicas}
+        replica.note_addresses(reply.addresses)
         others = [address for name, address in replica.addresses.items() if name != member.name]
         for address in others:  # Announce this member's address, in case a live master has lost it.
             self._outbox.send(address, AppendEntriesReply(job.id, member.name, 0, None))
@@ -357,8 +375,8 @@ class JobServer:
                 return
             # The candidate votes last, so that a replica that is cut off never raises its epoch.
             if sum(vote.granted for vote in votes) + 1 >= job.quorum:
-                if (yield from replica.vote(vote_request)).granted and job.id in self.unfinished:
-                    self._start_master(replica, epoch)
+                if (yield from replica.vote(vote_request)).granted:
+                    yield from self._start_master(replica, epoch)
                 return
             if others and all(isinstance(each, NotFound) for each in replies):
                 failure = "its other replicas no longer have it, so what became of it isn't known"
@@ -369,12 +387,14 @@ class JobServer:
                 return
             epoch = highest + 1
 
-    def _start_master(self, replica: JobReplica, epoch: int) -> None:
-        self._outbox.log("master_began", job=replica.job.id, epoch=epoch)
-        self._stop_master(replica.job.id)
-        self._wake(replica)
-        self.masters[replica.job.id] = JobMaster(*self._services, replica, epoch, self._rule)
-        self._send_sync(replica.summary())
+    def _start_master(self, replica: JobReplica, epoch: int) -> Coroutine[None]:
+        job, spec = replica.job.id, (yield from replica.read_spec())
+        if spec and self.unfinished.get(job) is replica and replica.record.promised == epoch:
+            self._outbox.log("master_began", job=job, epoch=epoch)
+            self._stop_master(job)
+            self._wake(replica)
+            self.masters[job] = JobMaster(*self._services, replica, epoch, self._rule, spec)
+            self._reporter.send(replica.summary())
 
     def _stop_master(self, job: str) -> None:
         self._synced.pop(job, None)
@@ -387,17 +407,18 @@ class JobServer:
         self._confirmed.discard(job)
         self._yielded_at.pop(job, None)
         self._awake.pop(job, None)
-        if replica := self.unfinished.pop(job, None):
-            uid = replica.job.user.uid
-            if uid in self._last_added and self._last_added[uid].id == job:
-                del self._last_added[uid]
+        self.unfinished.pop(job, None)
 
     def _on_change(self, replica: JobReplica) -> None:
+        if self._replica(replica.job.id) is not replica:
+            return
+        if replica.is_lost:
+            self._outbox.defer(partial(self._discard, replica))
         if replica.record.final:
             self._retire(replica.job.id)
             self.finished[replica.job.id] = replica
             self._outbox.defer(self._make_room)
-        self._send_sync(replica.summary())
+        self._reporter.send(replica.summary())
 
     def _make_room(self) -> None:
         size = sum(each.committed for each in self.finished.values())
@@ -405,25 +426,6 @@ class JobServer:
             return
         for job in [*least_missed(self._kept(), self._clock.wall_s)]:
             self._erase(self.finished[job])
-
-    def _send_sync(
-        self, *summaries: messages.JobSummary, dropped: tuple[str, ...] = (), whole: bool = False
-    ) -> None:
-        name, serial = self._member.name, self._sync.next_serial()
-        self._outbox.send_to_root(messages.JobSync(name, serial, summaries, dropped, whole))
-
-
-def _sharing(job: messages.Job, other: messages.Job) -> messages.Job:
-    """An equal job that takes less memory, by using the parts that another job has too."""
-    spec, theirs = job.spec, other.spec
-    command = spec.command
-    if command.environment == theirs.command.environment:
-        command = command._replace(environment=theirs.command.environment)
-    if command.argv == theirs.command.argv:
-        command = command._replace(argv=theirs.command.argv)
-    resources = theirs.resources if theirs.resources == spec.resources else spec.resources
-    user = other.user if other.user == job.user else job.user
-    return replace(job, spec=replace(spec, command=command, resources=resources), user=user)
 
 
 def _denied(replica: JobReplica, action: str) -> ErrorReply:

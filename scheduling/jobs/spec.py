@@ -2,13 +2,15 @@
 
 import re
 from dataclasses import fields, replace
-from typing import Annotated, Literal
+from functools import lru_cache
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from rackbank.common.serialization import message
 from rackbank.hierarchy.wire.messages import Count
 from rackbank.scheduling import limits
+from rackbank.scheduling.jobs.sharing import shared
 from rackbank.scheduling.jobs.sweeps import erased, line_of, with_line
 from rackbank.scheduling.leases.messages import Id, ResourceRequest
 from rackbank.scheduling.leases.task_queue import TaskCommand
@@ -29,6 +31,11 @@ _HARMLESS_VALUE = re.compile(
 def _is_harmless(name: bytes, value: bytes) -> bool:
     is_plain = _HARMLESS_VALUE.fullmatch(value) and not _SECRET_NAME.search(name)
     return bool(is_plain or _HARMLESS_NAME.fullmatch(name))
+
+
+@lru_cache(256)
+def _without_arguments(*others: Any) -> TaskCommand:
+    return TaskCommand((), {}, *others)
 
 
 @message(resources="need")
@@ -71,6 +78,17 @@ class JobSpec:
         if not (self.lines or self.selected or self.after or self.max_failures):
             return self
         return ExtendedJobSpec(*(getattr(self, each.name) for each in fields(self)))
+
+    def abridged(self) -> "JobSpec":
+        """The spec without what may be large: arguments, environment, lines and later inputs."""
+        return replace(
+            self,
+            resources=shared(self.resources),
+            command=_without_arguments(*self.command[2:]),
+            inputs=shared(self.inputs[:1]),
+            lines=(),
+            after=shared(self.after),
+        )
 
     def when_finished(self, state: str) -> "JobSpec":
         """The spec without the environment, except for harmless values that a retry needs."""

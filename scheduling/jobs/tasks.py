@@ -256,12 +256,11 @@ class Gang:
     """Gang scheduling, for `--together`: all unfinished tasks start at once, or all start again."""
 
     _array: TaskArray
-    _spec: JobSpec
     is_regrouping: bool = False
     """While set, tasks are killed and leases released. Then the master asks afresh."""
 
     def start_or_regroup(
-        self, client: LeaseClient, ready: Collection[OwnedLease], *, is_cancelled: bool
+        self, client: LeaseClient, ready: Collection[OwnedLease], spec: JobSpec, is_cancelled: bool
     ) -> list[OwnedLease]:
         """Starts all tasks if each has a lease, and returns the leases that were given one."""
         array, idle = self._array, [owned for owned in ready if not owned.orders]
@@ -276,8 +275,8 @@ class Gang:
         if not (array.waiting and is_complete) or is_cancelled or array.failed or array.paused:
             return []
         nodes = ",".join(owned.lease.node for owned in idle).encode()
-        environment = self._spec.command.environment | {b"RACKBANK_NODES": nodes}
+        environment = spec.command.environment | {b"RACKBANK_NODES": nodes}
         for owned, task in zip(idle, array.take(len(idle)), strict=False):
-            command = self._spec.command_for(task)._replace(environment=environment)
+            command = spec.command_for(task)._replace(environment=environment)
             client.run_tasks(owned, [task], command)
         return idle

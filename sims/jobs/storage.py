@@ -110,7 +110,7 @@ class SimDisk:
         self.vms: dict[str, StoredVm] = {}
 
     def stored_jobs(self) -> tuple[events.StoredJob, ...]:
-        return tuple(map(self._load, self.records.values()))
+        return tuple(self._load(record).abridged() for record in self.records.values())
 
     def _load(self, record: JobRecord) -> events.StoredJob:
         data = bytes(self.journals.get(record.job.id, b""))
@@ -118,8 +118,8 @@ class SimDisk:
             return events.StoredJob(record, record.epoch_starts, len(data))
         return events.StoredJob(record, epoch_starts_in(data), len(whole_entries(data)))
 
-    def do(self, request: events.DiskIo, *, is_full: bool) -> bytes | None:
-        """Performs a request. Returns the bytes read, or None if a write finds the disk full."""
+    def do(self, request: events.DiskIo, *, is_full: bool) -> object:
+        """Performs a request. Returns what was read, or None if a write finds the disk full."""
         match request:
             case events.ReadJournal():
                 return bytes(self.journals.get(request.job, b"")[request.offset :][: request.count])
@@ -132,8 +132,15 @@ class SimDisk:
                     return None
                 data[request.offset :] = b"" if is_full else request.data
                 return None if is_full and request.data else b""
-            case events.SaveJob() | events.SaveVm() if is_full:
+            case events.ReadSpec():
+                stored = self.records.get(request.job)
+                return stored.job.spec if stored else events.RECORD_LOST
+            case events.SaveJob() | events.UpdateJob() | events.SaveVm() if is_full:
                 return None
+            case events.UpdateJob(record):
+                if record.job.id not in self.records:
+                    return events.RECORD_LOST
+                self.records[record.job.id] = request.applied_to(self.records[record.job.id])
             case events.SaveJob():
                 self.records[request.record.job.id] = request.record
             case events.SaveVm():

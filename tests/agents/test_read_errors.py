@@ -70,7 +70,7 @@ def test_jobs_are_kept(unreadable, tmp_path, pattern):
     for name, text in frozen("jobs-1.json")["zlib_base64"].items():
         (tmp_path / name).write_bytes(zlib.decompress(base64.b64decode(text)))
     with unreadable(pattern), pytest.raises(Failure):
-        RecordFiles(tmp_path).load_jobs()
+        list(RecordFiles(tmp_path).load_jobs())
 
 
 def test_vms_are_kept(unreadable, tmp_path):

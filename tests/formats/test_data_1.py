@@ -18,7 +18,7 @@ def test_a_job_has_all_its_data(tmp_path):
     (path := tmp_path / "jobs/00000000aa.job").parent.mkdir()
     path.write_bytes(base64.b64decode(frozen("data-1.json")["job_base64"]))
     path.with_suffix(".journal").touch()
-    plan = RecordFiles(tmp_path).load_jobs()[0].record.job.spec
+    plan = next(RecordFiles(tmp_path).load_jobs()).record.job.spec
     assert (plan.output, plan.command.is_watched) == ("/srv/out", True)
     assert plan.inputs == (
         TaskInput("/srv/logs/a", 5, "5:1"),

@@ -332,7 +332,7 @@ def test_a_replaced_replica_of_release_0_5_cant_list_a_running_job_as_failed(clu
     directory = JobDirectory(SimpleNamespace(now=0.0), None, None)
     for sync in syncs[::-1] if is_first else syncs:
         directory.on_sync(sync)
-    assert directory.unfinished() == [running]
+    assert [entry.summary for entry in directory.entries.values()] == [running]
 
 
 def test_what_goes_at_a_limit_is_the_heaviest_users_and_the_least_telling(monkeypatch):
