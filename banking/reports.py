@@ -135,7 +135,7 @@ def _keep_busiest(report: UsageReport) -> None:
 
 def _sum_amounts(tables: Sequence[Mapping[str, float]]) -> dict[str, float]:
     totals: defaultdict[str, float] = defaultdict(float)
-    for table in tables:
+    for table in filter(None, tables):
         for name, cpus in table.items():
             totals[name] += cpus
     return dict(totals)
@@ -145,7 +145,7 @@ def _sum_rows(tables: Sequence[Mapping[str, Row]]) -> dict[str, Row]:
     if len(tables) == 1:  # As at every level of a small cluster's tree.
         return dict(tables[0])
     rows: defaultdict[str, list[Row]] = defaultdict(list)
-    for table in tables:
+    for table in filter(None, tables):
         for name, row in table.items():
             rows[name].append(row)
     return {n: cast(Row, tuple(map(math.fsum, zip(*rows[n], strict=True)))) for n in rows}

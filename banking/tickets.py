@@ -21,7 +21,7 @@ the children doesn't matter either.
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from rackbank.banking.reports import Allocation, UsageReport
 
@@ -35,6 +35,11 @@ class TicketAccount:
     tickets: list[float]
     """By child."""
     balance: float = 0.0
+    held: float = field(init=False)
+    """The sum of `tickets`."""
+
+    def __post_init__(self) -> None:
+        self.held = math.fsum(self.tickets)
 
 
 def deposit(granted: float, children: int) -> TicketAccount:
@@ -49,16 +54,15 @@ def reallocate(account: TicketAccount, asks: Sequence[float]) -> None:
 
 def compare(account: TicketAccount, granted: float) -> None:
     """Step 3: if the class is over-allocated, every child gives back in proportion to its ask."""
-    allocated = math.fsum(account.tickets)
-    if allocated > granted:
-        kept = granted / allocated
+    if account.held > granted:
+        kept = granted / account.held
         _move(account, [tickets * kept for tickets in account.tickets])
 
 
 def settle(account: TicketAccount, granted: float) -> None:
     """Step 4: withdraw or deposit until the account and the children hold exactly the grant."""
     # Assigned outright: adding the difference would lose a tiny grant beside a large balance.
-    account.balance = max(0.0, granted - math.fsum(account.tickets))
+    account.balance = max(0.0, granted - account.held)
 
 
 def reward(account: TicketAccount, asks: Sequence[float], capacities: Sequence[float]) -> None:
@@ -71,7 +75,7 @@ def reward(account: TicketAccount, asks: Sequence[float], capacities: Sequence[f
 
 def clear(account: TicketAccount, granted: float) -> None:
     """Step 6: close the account, which must hold no more than rounding error."""
-    assert math.isclose(math.fsum(account.tickets), granted, rel_tol=1e-9, abs_tol=1e-30), account
+    assert math.isclose(account.held, granted, rel_tol=1e-9, abs_tol=1e-30), account
     account.balance = 0.0
 
 
@@ -88,36 +92,56 @@ def bank_tickets(granted: float, asks: Sequence[float], capacities: Sequence[flo
 
 def _move(account: TicketAccount, tickets: list[float]) -> None:
     """Sets the children's tickets, and books the difference to the balance."""
-    account.balance += math.fsum(account.tickets) - math.fsum(tickets)
-    account.tickets = tickets
+    held = math.fsum(tickets)
+    account.balance += account.held - held
+    account.tickets, account.held = tickets, held
 
 
 def divide_allocation(granted: Allocation, reports: Sequence[UsageReport]) -> list[Allocation]:
     """Divides a manager's allocation among its children, and returns their parts in order."""
-    allocations = [Allocation(granted.cluster_capacity) for _ in reports]
+    allocations = [Allocation(granted.cluster_capacity, {}, {}, {}, {}, {}) for _ in reports]
+    _divide_tickets(granted, reports, allocations)
+    if granted.quotas:
+        _divide_quotas(granted, reports, allocations)
+    return allocations
+
+
+def _divide_tickets(
+    granted: Allocation, reports: Sequence[UsageReport], allocations: Sequence[Allocation]
+) -> None:
     # Each class is banked among the children where it is active, so the cost follows the
     # reports' size, and not classes × children.
-    active: defaultdict[str, list[int]] = defaultdict(list)
-    claiming: defaultdict[str, list[int]] = defaultdict(list)
-    for child, report in enumerate(reports):
-        for name in report.loads:
-            active[name].append(child)
-        for name in report.quota_claims:
-            claiming[name].append(child)
+    active: defaultdict[str, list[tuple[Allocation, float, float, float]]] = defaultdict(list)
+    for allocation, report in zip(allocations, reports, strict=True):
+        steps, capacity = report.steps, report.capacity
+        for name, load in report.loads.items():
+            active[name].append((allocation, load[2], steps.get(name, _NO_ROW)[0], capacity))
 
     for name, total in granted.tickets.items():
-        children = active.get(name) or range(len(reports))
-        asks = [reports[child].loads.get(name, _NO_ROW)[2] for child in children]
-        tickets = bank_tickets(total, asks, [reports[child].capacity for child in children])
-        for child, amount in zip(children, tickets, strict=True):
-            allocations[child].tickets[name] = amount
-        for child in children if name in granted.shares else ():
-            allocations[child].shares[name] = granted.shares[name]
+        rows = active.get(name) or [
+            (allocation, 0.0, report.steps.get(name, _NO_ROW)[0], report.capacity)
+            for allocation, report in zip(allocations, reports, strict=True)
+        ]
+        parts, asks, starts, capacities = zip(*rows, strict=True)
+        tickets = bank_tickets(total, asks, capacities)
+        for part, amount in zip(parts, tickets, strict=True):
+            part.tickets[name] = amount
+        if shares := granted.shares.get(name):
+            for part in parts:
+                part.shares[name] = shares
         if name in granted.offsets:
-            starts = [reports[child].steps.get(name, _NO_ROW)[0] for child in children]
             per_ticket = (granted.offsets[name] - math.fsum(starts)) / total if total else 0.0
-            for child, start, amount in zip(children, starts, tickets, strict=True):
-                allocations[child].offsets[name] = start + per_ticket * amount
+            for part, start, amount in zip(parts, starts, tickets, strict=True):
+                part.offsets[name] = start + per_ticket * amount
+
+
+def _divide_quotas(
+    granted: Allocation, reports: Sequence[UsageReport], allocations: Sequence[Allocation]
+) -> None:
+    claiming: defaultdict[str, list[int]] = defaultdict(list)
+    for child, report in enumerate(reports):
+        for name in report.quota_claims:
+            claiming[name].append(child)
 
     for name, (quota, mean_cost) in granted.quotas.items():
         claims = {child: reports[child].quota_claims[name] for child in claiming[name]}
@@ -136,4 +160,3 @@ def divide_allocation(granted: Allocation, reports: Sequence[UsageReport]) -> li
             allocations[child].quotas[name] = cpus, mean_cost
             if terms:
                 allocations[child].quota_terms[name] = terms[0] * part, terms[1] * part, terms[2]
-    return allocations

@@ -60,9 +60,8 @@ class Child:
 
     member: MemberInfo
     link: UdpTransport
+    report: Report
     joined: bool = False
-    serial: int = 0
-    ancestors_digest: int = 0
     due_at: float = 0.0
 
 
@@ -79,6 +78,7 @@ def report(serial: int, ancestors_digest: int, versions: tuple[int, ...]) -> Rep
         8.0,
         loads,
         contention=dict.fromkeys(loads, (1.0, 0.0, 0.1, 0.0)),
+        steps={name: (cpus, ask * ask, ask, ask) for name, (cpus, _, ask) in loads.items()},
     )
 
 
@@ -86,7 +86,7 @@ class FakeChildren:
     """Children that do as little as the protocol allows."""
 
     def __init__(self, folder: ClusterFolder, count: int) -> None:
-        self._versions = folder.load_documents().versions
+        versions = folder.load_documents().versions
         self._selector = selectors.DefaultSelector()
         self._children = []
         for index in range(count):
@@ -94,7 +94,9 @@ class FakeChildren:
             link = UdpTransport(
                 address, DatagramCipher([folder.cluster_key()], os.urandom(16)), DropCounter()
             )
-            child = Child(MemberInfo(f"n{index}", address, "/rack", 8.0), link)
+            child = Child(
+                MemberInfo(f"n{index}", address, "/rack", 8.0), link, report(0, 0, versions)
+            )
             self._selector.register(link.socket, selectors.EVENT_READ, index)
             self._children.append(child)
         self._timers = [(0.0, index) for index in range(count)]
@@ -105,7 +107,7 @@ class FakeChildren:
         while (now := time.monotonic()) < until:
             for key, _ in self._selector.select(max(0.0, self._timers[0][0] - now)):
                 self._receive(key.data)
-            while self._timers[0][0] <= time.monotonic():
+            while self._timers[0][0] <= now:
                 due_at, index = heapq.heappop(self._timers)
                 if due_at == self._children[index].due_at:
                     self._send(index)
@@ -113,9 +115,9 @@ class FakeChildren:
     def _send(self, index: int) -> None:
         child = self._children[index]
         if child.joined:
-            child.serial += 1
+            child.report.serial += 1
             self.reports += 1
-            child.link.send(MANAGER, report(child.serial, child.ancestors_digest, self._versions))
+            child.link.send(MANAGER, child.report)
         else:
             child.link.send(MANAGER, Join(Candidacy(child.member, 0, 1), 2, 0))
         self._schedule(index, PERIOD_S)
@@ -132,8 +134,8 @@ class FakeChildren:
                 case AncestorManagers(managers=managers):
                     known = AncestorTable([0] * len(managers))
                     for depth, each in enumerate(managers):
-                        known[depth] = each
-                    child.ancestors_digest = known.digest(1)
+                        known.set(depth, each)
+                    child.report.ancestors_digest = known.digest(1)
 
     def _schedule(self, index: int, wait_s: float) -> None:
         self._children[index].due_at = time.monotonic() + wait_s

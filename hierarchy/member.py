@@ -64,7 +64,7 @@ class Member:
         outbox = self._outbox = MemberOutbox(settings, clock)
         self.documents = documents
         view = self._view = TreeView(settings, clock, outbox, info, seeds, saved)
-        event_log = EventLog(info.name, clock, stored_events)
+        event_log = self.event_log = EventLog(info.name, clock, stored_events)
         self._over_memory = OverMemoryRecorder(info.name, clock, event_log)
         node = self._node = LocalNode(settings, clock, outbox, documents)
         reports = ReportBuilder(view.ancestors, documents, node, lambda: self.inventory.digest)
@@ -152,8 +152,8 @@ class Member:
         """What the driver should write to disk once the member has stopped."""
         return self._ledger.unsaved()
 
-    def handle(self, now: float, event: events.Event) -> list[events.Effect]:
-        """Handles one event, and returns the effects that the driver must perform, in order."""
+    def handle(self, now: float, *batch: events.Event) -> list[events.Effect]:
+        """Handles events that came together. Returns the effects to perform, in order."""
         outbox, membership = self._outbox, self._membership
         self._clock.now = now
         if self._wall_offset_s is not None:
@@ -162,14 +162,11 @@ class Member:
             outbox.log("paused", warning=True, seconds=round(now - self._wake_at, 3))
             membership.on_pause()
             self._on_timer()
-        self._on_event(event)
-        while True:
-            while outbox.loopback:
-                self._on_message(self._settings.address, outbox.loopback.pop(0))
-            if membership.seats:
-                self._maintenance.run()
-            if not outbox.loopback:
-                break
+        for event in batch:
+            self._on_event(event)
+            if outbox.loopback:
+                self._settle()
+        self._settle()
         self._prober.check_role()
         node, prober = self._node, self._prober
         wake_at = min(node.wake_at, membership.wake_at, prober.wake_at, self._runner.wake_at)
@@ -177,6 +174,17 @@ class Member:
             self._wake_at = wake_at
             outbox.emit(events.WakeAt(wake_at))
         return outbox.drain()
+
+    def _settle(self) -> None:
+        """Handles the messages between this member's own parts, and what its seats left to do."""
+        loopback = self._outbox.loopback
+        while True:
+            while loopback:
+                self._on_message(self._settings.address, loopback.pop(0))
+            if self._membership.seats:
+                self._maintenance.run()
+            if not loopback:
+                return
 
     def _count_work(self) -> dict[str, tuple[int, int]]:
         return self.count_work()

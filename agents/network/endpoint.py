@@ -6,7 +6,7 @@ import os
 import secrets
 import socket
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -20,7 +20,7 @@ from rackbank.agents.network.faults import NetworkFaults
 from rackbank.common.codec import Malformed
 from rackbank.common.errors import Failure
 from rackbank.hierarchy.documents.keys import Keyring
-from rackbank.hierarchy.events import Received
+from rackbank.hierarchy.events import Received, Send
 from rackbank.hierarchy.wire import encryption
 from rackbank.hierarchy.wire.codec import DATAGRAMS, REPLIES, REQUESTS, encode_parts
 from rackbank.hierarchy.wire.encryption import ClusterKey, DatagramCipher, Rejected
@@ -33,6 +33,7 @@ BUFFER_BYTES = 8 * 1024 * 1024
 """All of a manager's children report at once, and the kernel charges about 1 KB for each."""
 BATCH_MAX = 512
 """Datagrams read in one batch, so that a flood can't keep timers and queries waiting."""
+_SENT_TOGETHER = 64
 
 # SO_RCVBUFFORCE and SO_SNDBUFFORCE let root exceed the system's limit. Python doesn't name them.
 _FORCE_OPTIONS = {socket.SO_RCVBUF: 33, socket.SO_SNDBUF: 32}
@@ -63,7 +64,11 @@ class DropCounter(Counter[str]):
 
 @dataclass(eq=False)
 class UdpTransport:
-    """The UDP socket. It encrypts outgoing messages, and decrypts and validates incoming ones."""
+    """The UDP socket. It encrypts outgoing messages, and decrypts and validates incoming ones.
+
+    Each stage runs over a whole batch before the next begins, which keeps its code in the CPU's
+    caches.
+    """
 
     _address: str
     _cipher: DatagramCipher
@@ -81,33 +86,59 @@ class UdpTransport:
         self.socket.bind(split_address(self._address))
 
     def send(self, address: str, message: Message) -> None:
-        for payload in encode_parts(message):
-            self._transmit(address, self._cipher.encrypt(address, payload))
+        self.send_all([Send(address, message)])
 
-    def receive(self) -> Iterator[Received]:
-        """Yields the messages that are waiting, without blocking."""
-        for _ in range(BATCH_MAX):
+    def send_all(self, sends: Sequence[Send]) -> None:
+        encrypt = self._cipher.encrypt
+        for start in range(0, len(sends), _SENT_TOGETHER):
+            batch = sends[start : start + _SENT_TOGETHER]
+            parts = [(each.address, part) for each in batch for part in encode_parts(each.message)]
+            self._transmit([(address, encrypt(address, part)) for address, part in parts])
+
+    def receive(self) -> list[Received]:
+        """The messages that are waiting. It doesn't block."""
+        received, decode = [], DATAGRAMS.decode
+        for address, payload in self._decrypt(self._read()):
             try:
-                datagram, source = self.socket.recvfrom(encryption.DATAGRAM_BYTES_MAX + 1)
-            except OSError:  # Nothing is waiting, or an earlier send has bounced.
-                return
+                size = len(payload) + encryption.OVERHEAD_BYTES
+                received.append(Received(address, decode(payload), size))
+            except Malformed as error:
+                self._drops.record(error, address)
+        return received
+
+    def _read(self) -> list[tuple[bytes, tuple[str, int]]]:
+        datagrams: list[tuple[bytes, tuple[str, int]]] = []
+        read = self.socket.recvfrom
+        with contextlib.suppress(OSError):  # Nothing more waits, or an earlier send has bounced.
+            while len(datagrams) < BATCH_MAX:
+                datagrams.append(read(encryption.DATAGRAM_BYTES_MAX + 1))
+        return datagrams
+
+    def _decrypt(self, datagrams: list[tuple[bytes, tuple[str, int]]]) -> list[tuple[str, bytes]]:
+        """Returns each payload with its sender's address, and answers hellos."""
+        payloads = []
+        for datagram, source in datagrams:
             address = join_address(source[0], source[1])
             try:
                 payload, replies = self._cipher.decrypt(address, datagram)
-                if replies:
-                    self._transmit(address, replies)
-                if payload:
-                    yield Received(address, DATAGRAMS.decode(payload), len(datagram))
-            except (Rejected, Malformed) as error:
+            except Rejected as error:
                 self._drops.record(error, address)
+                continue
+            if replies:
+                self._transmit([(address, replies)])
+            if payload:
+                payloads.append((address, payload))
+        return payloads
 
-    def _transmit(self, address: str, datagrams: list[bytes]) -> None:
-        try:
-            for datagram in datagrams:
-                if not (self._faults and self._faults.drops(address)):
-                    self.socket.sendto(datagram, numeric_address(address))
-        except OSError:
-            self._drops.record("unsent", address)
+    def _transmit(self, by_address: list[tuple[str, list[bytes]]]) -> None:
+        faults, send = self._faults, self.socket.sendto
+        for address, datagrams in by_address:
+            try:
+                for datagram in datagrams:
+                    if not (faults and faults.drops(address)):
+                        send(datagram, numeric_address(address))
+            except OSError:
+                self._drops.record("unsent", address)
 
 
 @lru_cache(maxsize=encryption.PEERS_MAX)

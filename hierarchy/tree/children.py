@@ -34,7 +34,19 @@ work keeps running under the last weights, and a restart within this time must n
 
 def merge_report(known: UsageReport | None, report: Report) -> UsageReport:
     """The usage that is known once this report, or part of a report, has arrived."""
-    return UsageReport(report.capacity, **merge_tables(known, report))
+    if report.span is not None:
+        return UsageReport(report.capacity, **merge_tables(known, report))
+    return UsageReport(
+        report.capacity,
+        report.loads,
+        report.quota_claims,
+        report.unmanaged,
+        report.contention,
+        report.steps,
+        report.unenforced_usage,
+        report.own_cores,
+        report.requests,
+    )
 
 
 @dataclass(slots=True, eq=False)

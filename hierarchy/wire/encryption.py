@@ -40,7 +40,8 @@ BOOT_ID_BYTES = 16
 TAG_BYTES = 16
 
 _HEADER = struct.Struct(">5s16s16s8s")
-OVERHEAD_BYTES = _HEADER.size + TAG_BYTES
+_HEADER_BYTES = _HEADER.size
+OVERHEAD_BYTES = _HEADER_BYTES + TAG_BYTES
 PAYLOAD_BYTES_MAX = DATAGRAM_BYTES_MAX - OVERHEAD_BYTES
 
 KEYS_MAX = 8
@@ -103,11 +104,14 @@ class _Sender:
     others_in_a_row: int = 0
     """Consecutive datagrams not under the preferred key. The first few may only be late."""
     floor: int = 0
+    highest: int = 0
     recent: list[int] = field(default_factory=list)
 
     def admit(self, counter: int) -> bool:
         """Whether a counter is new, in which case it is recorded."""
-        if counter <= self.floor or counter in self.recent:
+        if counter > self.highest:
+            self.highest = counter
+        elif counter <= self.floor or counter in self.recent:
             return False
         self.recent.append(counter)
         if len(self.recent) > _RECENT_MAX:
@@ -167,7 +171,7 @@ class DatagramCipher:
         sender = self._senders.get(sender_id) or _Sender(sender_id)
         if (cipher := sender.ciphers.get(prefix)) is None:
             cipher = sender.ciphers[prefix] = _cipher_of(by_prefix(self.keys, prefix), sender_id)
-        header, ciphertext = datagram[: _HEADER.size], datagram[_HEADER.size :]
+        header, ciphertext = datagram[:_HEADER_BYTES], datagram[_HEADER_BYTES:]
         try:
             payload = cipher.decrypt(b"\0\0\0\0" + counter, ciphertext, header)
         except InvalidTag:
@@ -181,15 +185,19 @@ class DatagramCipher:
         sender.others_in_a_row = 0 if prefix == self._preferred else sender.others_in_a_row + 1
         if sender.prefix != self._preferred or sender.others_in_a_row > _LATE_MAX:
             sender.prefix = prefix
-        self._senders[sender_id] = self._peers[address] = sender
+        if self._peers.get(address) is not sender:
+            self._remember(address, sender)
+        if address in self._queued:
+            return payload, [self._encrypt(prefix, sender_id, p) for p in self._queued.pop(address)]
+        return payload, []
+
+    def _remember(self, address: str, sender: _Sender) -> None:
+        self._senders[sender.boot_id] = self._peers[address] = sender
         if len(self._senders) > PEERS_MAX or len(self._peers) > PEERS_MAX:
             # Forgetting one window would let its datagrams be replayed. Under a new boot id,
             # none of the earlier datagrams is accepted.
             keys = list(self.keys.values())
             self._reset(keys, keys[0].derive(b"next boot", self._boot_id, BOOT_ID_BYTES))
-        if address in self._queued:
-            return payload, [self._encrypt(prefix, sender_id, p) for p in self._queued.pop(address)]
-        return payload, []
 
     def _encrypt(self, prefix: bytes, receiver_id: bytes, payload: bytes) -> bytes:
         self._counter += 1
