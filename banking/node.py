@@ -86,10 +86,9 @@ class NodeController:
         other nodes. While grants are overdue, each call moves the weights towards plain weights.
         Nodes that report in turns see each other's steps late, and would swing with momentum.
         """
-        policy = self._tree.update(policy, measurement.readings.keys())
-        before, enforced, self._enforced = merge_orphans(policy, self._latest), self._enforced, None
-        self._latest, self._cpus = measurement, measurement.cpus or self._cpus
-        measurement = merge_orphans(policy, measurement)
+        before, self._latest, self._cpus = self._latest, measurement, measurement.cpus or self._cpus
+        enforced, self._enforced, policy = self._enforced, None, self._with_instances(policy)
+        before, measurement = merge_orphans(policy, before), merge_orphans(policy, measurement)
         requests, capacity = _requests_of(measurement), measurement.capacity
         shares = with_requests(self._shares(policy), requests, capacity, _active(measurement))
         self._quotas.pass_time(elapsed_s)
@@ -141,7 +140,7 @@ class NodeController:
         self, policy: Policy, allocation: Allocation, basis: ReportBasis, *, banking: bool = True
     ) -> None:
         """Applies the answer to a report. Without `banking`, only its quotas take effect."""
-        policy = self._tree.update(policy, self._latest.readings.keys())
+        policy = self._with_instances(policy)
         self._cluster_capacity = allocation.cluster_capacity
         self._granted_shares = allocation.shares
         if allocation.tickets:
@@ -178,12 +177,12 @@ class NodeController:
 
     def controls(self, policy: Policy) -> Controls:
         """The weights and quotas for every class that has a cgroup on this node."""
-        tree = self._tree.update(policy, self._latest.readings.keys())
-        return split_among_orphans(tree, self.leaf_controls(policy), self._latest.readings)
+        controls = self.leaf_controls(policy)
+        return split_among_orphans(self._with_instances(policy), controls, self._latest.readings)
 
     def leaf_controls(self, policy: Policy) -> Controls:
         """Like `controls`, but with each orphaned class counted in the leaf that inherits it."""
-        policy = self._tree.update(policy, self._latest.readings.keys())
+        policy = self._with_instances(policy)
         readings = merge_orphans(policy, self._latest).readings
         weights = self._weights.weights(self._shares(policy), readings)
         if policy.fractions_vary:
@@ -200,6 +199,10 @@ class NodeController:
                 controls.threads[name] = weighed_threads(readings[name].runnable, weight * capacity)
         self._enforced, self._enforced_policy = controls, policy
         return controls
+
+    def _with_instances(self, policy: Policy) -> Policy:
+        """The policy, with the instances that are on this node."""
+        return self._tree.update(policy, self._latest.readings.keys())
 
     def _add_ask(
         self, report: UsageReport, name: str, usage: float, reading: ClassReading, ask: Ask | None
