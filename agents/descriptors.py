@@ -41,9 +41,13 @@ def is_shortage(error: BaseException | None) -> bool:
 
 def require_spare() -> None:
     """Raises `OSError` in a shortage, before work that would take it for a missing file."""
-    with contextlib.ExitStack() as opened:
+    opened = []
+    try:
         for _ in range(_SPARE):
-            opened.callback(os.close, os.open("/", os.O_RDONLY))
+            opened.append(os.open("/", os.O_RDONLY))
+    finally:
+        for descriptor in opened:
+            os.close(descriptor)
 
 
 async def outlast(work: Callable[..., Awaitable[_Result]], *arguments: object) -> _Result:

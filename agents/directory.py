@@ -22,6 +22,7 @@ import trio
 
 from rackbank.agents import json_files
 from rackbank.agents.logs import log
+from rackbank.agents.polling import Poller
 from rackbank.policy.owners import Account, Owner
 
 USERS_MAX = 20_000
@@ -201,11 +202,11 @@ class UserDirectory:
         except OSError as error:
             log.warning("storing_failed", what="users' names", reason=str(error))
 
-    async def save_on_change(self, path: Path) -> None:
+    async def save_on_change(self, path: Path, poller: Poller) -> None:
         while True:
+            await poller.wait_for(lambda: self._changes != self._saved_changes)
+            await trio.to_thread.run_sync(self.save, path)
             await trio.sleep(SAVE_S + len(self._entries) / 1000)
-            if self._changes != self._saved_changes:
-                await trio.to_thread.run_sync(self.save, path)
 
     def _add_thread(self, now: float) -> None:
         if not self._queue or len(self._running) >= THREADS_MAX:

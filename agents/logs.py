@@ -5,24 +5,13 @@ import sys
 import time
 from collections import Counter
 from collections.abc import MutableMapping
-from importlib import import_module
-from types import ModuleType
 from typing import Any
 
-# structlog imports these if it can, for features that we don't use; that would cost an agent 6 MB.
-_kept_out = {"rich", "greenlet"} - sys.modules.keys()
-sys.modules.update(dict.fromkeys(_kept_out))  # type: ignore[arg-type]
-# It imports asyncio too, only for its `await` methods, which don't work under Trio.
-_asyncio_is_unloaded = "asyncio" not in sys.modules
-if _asyncio_is_unloaded:
-    _deferred = sys.modules["asyncio"] = ModuleType("asyncio")
-import structlog  # noqa: E402
+from rackbank.agents.imports import deferred, hidden
 
-for _name in _kept_out:
-    del sys.modules[_name]
-if _asyncio_is_unloaded:
-    del sys.modules["asyncio"]
-    vars(_deferred)["__getattr__"] = lambda name: getattr(import_module("asyncio"), name)
+# structlog imports these for features that we don't use, which would cost an agent over 6 MB.
+with hidden("rich", "greenlet"), deferred("asyncio"):
+    import structlog
 
 WINDOW_S = 10.0
 LINES_PER_WINDOW = 20

@@ -12,6 +12,7 @@ import trio
 
 from rackbank.agents.adoption.systemd import UNSET, Systemd
 from rackbank.agents.logs import log
+from rackbank.agents.polling import Poller
 from rackbank.common.errors import Failure
 
 SLICE = "rackbank.slice"
@@ -35,7 +36,7 @@ def runs_in_slice() -> bool:
     return False
 
 
-async def keep_slice_weight(is_enforcing: Callable[[], bool], period_s: float) -> None:
+async def keep_slice_weight(is_enforcing: Callable[[], bool], poller: Poller) -> None:
     """Sets the weight whenever the node starts or stops enforcing."""
 
     def apply(wanted: bool) -> None:
@@ -43,12 +44,16 @@ async def keep_slice_weight(is_enforcing: Callable[[], bool], period_s: float) -
             set_slice_weight(systemd, is_enforcing=wanted)
 
     applied = None
+
+    def is_outdated() -> bool:
+        return is_enforcing() != applied
+
     while True:
+        await poller.wait_for(is_outdated)
         try:
-            if (wanted := is_enforcing()) != applied:
-                await trio.to_thread.run_sync(apply, wanted, abandon_on_cancel=True)
-                applied = wanted
+            wanted = is_enforcing()
+            await trio.to_thread.run_sync(apply, wanted, abandon_on_cancel=True)
+            applied = wanted
         except Failure as error:
             log.warning("enforcing_failed", cgroup=SLICE, reason=str(error))
             await trio.sleep(_RETRY_S)
-        await trio.sleep(period_s)

@@ -7,7 +7,6 @@ performs the returned effects in order. It makes no decisions of its own.
 import itertools
 import math
 import time
-from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -31,6 +30,7 @@ from rackbank.agents.jobs.loader import JobServiceLoader
 from rackbank.agents.logs import log
 from rackbank.agents.network.endpoint import Endpoint
 from rackbank.agents.network.local_server import LocalServer
+from rackbank.agents.polling import Poller
 from rackbank.agents.state_folder import StateFolder
 from rackbank.banking.measure import Measurement
 from rackbank.banking.node_quota import NodeQuotaDivider
@@ -44,7 +44,8 @@ from rackbank.hierarchy.wire.requests import Done, NodeQuery, NodeReply
 # Waking up costs more than handling a report. So after this many datagrams in a burst, the driver
 # sleeps briefly and then takes the next datagrams as a batch.
 _BURST_DATAGRAMS = 32
-_GATHER_S = 0.001
+_GATHER_S = 0.002
+"""Well below `pacing.BATCH_S`, or a slow link's rate couldn't be timed."""
 
 
 def _wall_offset_s() -> float:
@@ -71,10 +72,14 @@ class Daemon:
         self._release_marker = ReleaseMarker(self._state.path)
         self._node_quota = NodeQuotaDivider()
         self._udp, self._tcp, drops = self._endpoint.udp, self._endpoint.tcp, self._endpoint.drops
-        self._events: deque[events.Event] = deque()
+        self._events: list[events.Event] = []
+        self._unsent: list[events.Send] = []
+        """A run of datagrams, which are cheaper to send together."""
+        self.poller = Poller()
         self._wake_at = math.inf
         self._measurement = Measurement(self._enforcer.cpus if self._enforcer else 0.0, {})
-        self._timer = trio.CancelScope()
+        self._timer: trio.CancelScope | None = None
+        """Set while the main loop is waiting."""
         self._ids = itertools.count()
         self._reply_senders: dict[int, Callable[[Reply], None]] = {}
         self._disk_slot, self._query_slot = trio.CapacityLimiter(1), trio.CapacityLimiter(1)
@@ -104,11 +109,17 @@ class Daemon:
     def handle(self, *new_events: events.Event) -> None:
         self._events.extend(new_events)
         while self._events:
-            for effect in self._member.handle(time.monotonic(), self._events.popleft()):
-                try:
-                    self._perform(effect)
-                except (Failure, OSError) as error:
-                    self._on_error(effect, error)
+            batch, self._events = self._events, []
+            effects = self._member.handle(time.monotonic(), *batch)
+            for _, alike in itertools.groupby(effects, type):
+                for effect in alike:
+                    try:
+                        self._perform(effect)
+                    except (Failure, OSError) as error:
+                        self._on_error(effect, error)
+                if self._unsent:
+                    self._udp.send_all(self._unsent)
+                    self._unsent.clear()
 
     def _on_error(self, effect: events.Effect, error: Failure | OSError) -> None:
         """Without descriptors the weights stay as they are, and the last measurement stands."""
@@ -124,7 +135,7 @@ class Daemon:
     def _perform(self, effect: events.Effect) -> None:
         match effect:
             case events.Send():
-                self._udp.send(effect.address, effect.message)
+                self._unsent.append(effect)
             case events.WakeAt():
                 self._wake_at = effect.at
                 self._set_timer()
@@ -139,6 +150,7 @@ class Daemon:
                 self._history.record(measurement, self.health.controls)
                 self._events.append(events.Measured(measurement, _wall_offset_s()))
                 self._jobs.start_if_enabled()
+                self.poller.poll()
             case events.Enforce():
                 if self._enforcer:
                     require_spare()
@@ -173,26 +185,28 @@ class Daemon:
                 assert_never(effect)
 
     def _set_timer(self) -> None:
-        self._timer.deadline = trio.current_time() + (self._wake_at - time.monotonic())
+        if self._timer:
+            self._timer.deadline = trio.current_time() + (self._wake_at - time.monotonic())
 
     async def _receive_datagrams(self) -> None:
         burst_size = 0
         while True:
-            waiting_at = time.monotonic()
-            with trio.CancelScope() as self._timer:
-                self._set_timer()
-                await trio.lowlevel.wait_readable(self._udp.socket)
-            if time.monotonic() - waiting_at > _GATHER_S:
-                burst_size = 0
+            if burst_size > _BURST_DATAGRAMS:
+                await trio.sleep(_GATHER_S)
+            else:
+                waiting_at = time.monotonic()
+                with trio.CancelScope() as self._timer:
+                    self._set_timer()
+                    await trio.lowlevel.wait_readable(self._udp.socket)
+                self._timer = None
+                if time.monotonic() - waiting_at > _GATHER_S:
+                    burst_size = 0
             # Datagrams come first: one of them may be what a deadline is waiting for.
-            # Decrypting them all before handling any keeps each loop's code in the CPU's cache.
-            batch = list(self._udp.receive())
-            burst_size += len(batch)
+            batch = self._udp.receive()
+            burst_size = burst_size + len(batch) if batch else 0
             self.handle(*batch)
             if time.monotonic() >= self._wake_at:
                 self.handle(events.TimerFired())
-            elif burst_size > _BURST_DATAGRAMS:
-                await trio.sleep(_GATHER_S)
 
     async def _call(self, effect: events.SendRequest) -> None:
         reply = await self._tcp.call(effect.address, effect.request, effect.timeout_s)

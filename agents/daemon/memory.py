@@ -12,6 +12,7 @@ from rackbank.agents.adoption.systemd import Systemd
 from rackbank.agents.cgroups.cgroup_enforcer import CgroupEnforcer
 from rackbank.agents.cgroups.enforcer import Enforcer
 from rackbank.agents.logs import log
+from rackbank.agents.polling import Poller
 from rackbank.hierarchy.documents.store import DocumentStore
 from rackbank.hierarchy.events import Event
 
@@ -21,6 +22,7 @@ async def guard_memory(
     state: Path,
     documents: DocumentStore,
     period_s: float,
+    poller: Poller,
     is_enforcing: Callable[[], bool],
     report: Callable[[Event], None],
 ) -> None:
@@ -30,8 +32,8 @@ async def guard_memory(
     wait_for_new_units = adopter.wait_for_new_units if adopter else trio.sleep_forever
     has_originals = os.access(state / MEMORY_ORIGINALS, os.F_OK)
     while True:
-        while not (has_originals or documents.policy.has_memory_max):  # noqa: ASYNC110
-            await trio.sleep(period_s)
+        if not has_originals:
+            await poller.wait_for(lambda: documents.policy.has_memory_max)
         if not isinstance(own, CgroupEnforcer):
             log.warning("guarding_memory_failed", reason="this agent has no cgroups")
             return

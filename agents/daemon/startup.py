@@ -135,16 +135,16 @@ async def _run(options: AgentOptions, find_seeds: Callable[[], list[str]] | None
             daemon = Daemon(info.name, member, state, enforcer, cleanup_process, *parts, nursery)
             daemon.start(local)
             nursery.start_soon(outlast, state.save_on_change)
-            nursery.start_soon(outlast, directory.save_on_change, state.path / USERS)
+            nursery.start_soon(outlast, directory.save_on_change, state.path / USERS, daemon.poller)
             nursery.start_soon(trim_heap_periodically)
             nursery.start_soon(outlast, notifier.run)
             nursery.start_soon(outlast, resolver.resolve_forever, daemon)
             is_enforcing = partial(_is_enforcing, options, documents)
             if enforcer:
                 guard = partial(guard_memory, enforcer, state.path, documents, config.period)
-                nursery.start_soon(outlast, guard, is_enforcing, daemon.handle)
+                nursery.start_soon(outlast, guard, daemon.poller, is_enforcing, daemon.handle)
             if enforcer and runs_in_slice():
-                nursery.start_soon(outlast, keep_slice_weight, is_enforcing, config.period)
+                nursery.start_soon(outlast, keep_slice_weight, is_enforcing, daemon.poller)
             if serve_http:
                 nursery.start_soon(serve_http, daemon.requests.ask, daemon.health)
             log.info("stopping", signal=signal.Signals(await anext(signals)).name)
