@@ -44,7 +44,7 @@ match = { cgroups = ["*/web*"] }
 [classes.batch]
 share = 40
 """
-_BEGAN = 1_800_000_000
+BEGAN = 1_800_000_000
 _DIFFERENT_HOURS = 499
 _SUMMED_FROM_CLASSES = 200
 
@@ -133,7 +133,7 @@ def busy_hours(busy: int, known: int, count: int) -> Iterator[tuple[int, UsageRe
         record.spans = [(0, 3600, MEASURED)]
         record.owned = {"*/{user}": {name: each[0] for name, each in amounts.items()}}
         made.append(record)
-    return zip(range(_BEGAN, _BEGAN + 3600 * count, 3600), itertools.cycle(made))
+    return zip(range(BEGAN, BEGAN + 3600 * count, 3600), itertools.cycle(made))
 
 
 def usage_in(source: Iterable[tuple[int, UsageRecord]]) -> Counter[str]:
@@ -177,7 +177,7 @@ def _fill_minutes(week: minutes.MinuteStore, busy: int, known: int, count: int) 
     """Returns the usage by class. To save time, minutes that can't stay apart come as sums."""
     rng, used_s = random.Random(1), Counter[str]()
     for hour, record in busy_hours(busy, known, math.ceil(count / 60)):
-        left = count - (hour - _BEGAN) // 60
+        left = count - (hour - BEGAN) // 60
         length = 5 if busy >= _SUMMED_FROM_CLASSES and left > 120 else 1
         minute = UsageRecord("/dc1/r1", *(each * 60 * length for each in (1, 64, 60)))
         minute.classes = {name: [rng.random() * 60 for _ in range(8)] for name in record.classes}
@@ -222,7 +222,7 @@ def print_bills(folder: Path, busy: int, known: int, part: float, servers: int) 
     for zone in ("+14:00", "-08:00", "+01:00"):
         firsts = (f"{2027 + month // 12}-{month % 12 + 1:02}-01T00:00{zone}" for month in range(24))
         starts = (int(datetime.fromisoformat(each).timestamp()) for each in firsts)
-        spans = [*itertools.pairwise(each for each in starts if _BEGAN <= each <= source[-1][0])]
+        spans = [*itertools.pairwise(each for each in starts if BEGAN <= each <= source[-1][0])]
         for since, until in spans:
             billed_s = bills(folder, since, until, 1)
             used_s = usage_in(each for each in source if since <= each[0] < until)
