@@ -1,4 +1,4 @@
-"""Twenty minutes of shifting load, jobs, policy changes and kills: does anything pile up?
+"""Twenty minutes of shifting load, users, jobs, policy changes and kills: does anything pile up?
 
     python -m benchmarks.soak     # as root
 
@@ -8,14 +8,17 @@ enough to fill each holder's store of finished ones in the first half. The secon
 """
 
 import contextlib
+import itertools
 import os
 import random
 import signal
+import subprocess
 import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import psutil
@@ -28,11 +31,19 @@ from rackbank.agents.dev.loads import DevLoads, scratch_cluster
 from rackbank.agents.dev.plan import make_plan
 from rackbank.clients import Cluster, Failure, Jobs
 from rackbank.clients.work.jobs import FINAL_STATES
-from tests.real import cgroups_of
+from tests.real import COMMAND, cgroups_of
 
 ROUNDS, ROUND_S = 10, 120
-REST_S = 8
+REST_S, LAST_REST_S = 8, 70
+"""A user's empty cgroup stays for a minute, so those are counted only after the last rest."""
 CLASSES = ("web", "batch", "research")
+POLICY = f"""half_life = "1m"
+{EXAMPLE_POLICY}
+[classes.people]
+[classes."people/{{user}}"]
+"""
+VISIT = ["timeout", "0.3", "sha256sum", "/dev/zero"]
+TIMED_OUT = 124
 SPARED = "r2n2"
 FOREVER = f"86400.{os.getpid()}"
 """A sleep that outlasts the soak, and that can be told from any other process."""
@@ -83,6 +94,7 @@ class Soak:
         self.cluster, self.jobs = Cluster(dev.folder), Jobs(dev.folder)
         self.names = [member.name for member in dev.plan().members]
         self.expected: dict[str, str] = {}
+        self.user_numbers = itertools.count()
         self.done: Counter[str] = Counter()
         self.refused: Counter[str] = Counter()
 
@@ -91,6 +103,7 @@ class Soak:
         pauses_s = {
             self.shift_load: 8.0,
             self.submit_job: 0.15,
+            self.visit: 1.0,
             self.change_policy: 10.0,
             self.kill_agent: 15.0,
             self.look: 2.0,
@@ -135,6 +148,16 @@ class Soak:
             except Failure:
                 time.sleep(0.5)
 
+    def visit(self) -> None:
+        """A user who has never been seen runs a command and a job, and never returns."""
+        name = f"people/u{next(self.user_numbers)}"
+        node = random.choice([*filter(self.dev.pid, self.names)])
+        flags = [f"--cluster={self.dev.folder}", f"--class={name}", f"--node={node}"]
+        done = subprocess.run([*COMMAND, "exec", *flags, "--", *VISIT], capture_output=True)
+        if done.returncode != TIMED_OUT:
+            raise Failure(done.stderr.decode())
+        self.expected[self.jobs.submit(name, ["true"], cpus=0.03)["id"]] = "succeeded"
+
     def change_policy(self) -> None:
         keys = {"share": random.randint(5, 80), "max": random.choice([None, "70%"])}
         self.cluster.set_keys(random.choice(CLASSES), keys)
@@ -151,11 +174,14 @@ class Soak:
         self.cluster.usage("1h")
         self.jobs.latest()
 
+    def cgroups(self) -> list[Path]:
+        homes = cgroups_of(ClusterFolder.open(self.dev.folder).configuration.id)
+        return [each.parent for home in homes for each in home.glob("**/cgroup.procs")]
+
     def sample(self) -> Sample:
         agent = psutil.Process(self.dev.pid(SPARED))
         helpers = agent.children()
-        homes = cgroups_of(ClusterFolder.open(self.dev.folder).configuration.id)
-        cgroups = [each.parent for home in homes for each in home.glob("**/cgroup.procs")]
+        cgroups = self.cgroups()
         strays = [
             *(each for each in cgroups if "lease-" in each.name),
             *self.dev.folder.glob("members/*/leases/*"),
@@ -173,7 +199,7 @@ class Soak:
             round(private_mb(agent), 1),
             round(sum(map(private_mb, helpers)), 1),
             sum(each.num_fds() for each in (agent, *helpers)),
-            len(cgroups),
+            sum("people" not in str(each) for each in cgroups),
             len(strays),
             kb.pop("jobs", 0) // 1000,
             (kb.total() - kb["archive"]) // 1000,
@@ -181,6 +207,8 @@ class Soak:
         )
 
     def faults(self) -> Iterator[str]:
+        if left := [each for each in self.cgroups() if "people" in str(each)]:
+            yield f"{len(left)} cgroups of users were left behind, such as {left[0]}"
         for log in self.dev.folder.glob("members/*/agent.log"):
             if "Traceback" in (text := log.read_text()):
                 yield f"{log.parent.name} crashed: {text[text.index('Traceback') :][:2000]}"
@@ -208,16 +236,18 @@ def growth(samples: list[Sample]) -> Iterator[str]:
 def main() -> None:
     plan = make_plan(2, 2, None, signals=False, pressure=True, jobs=True)
     samples = []
-    with scratch_cluster(plan, EXAMPLE_POLICY) as (dev, loads):
+    with scratch_cluster(plan, POLICY) as (dev, loads):
         if dev.uses_signals():
             sys.exit("the soak counts cgroups, so run it as root")
         soak = Soak(dev, loads)
-        print_header("minutes", "jobs", *Sample._fields)
+        print_header("minutes", "jobs", "users", *Sample._fields)
         for count in range(1, ROUNDS + 1):
             soak.play_round()
             samples.append(soak.sample())
-            print_row(count * ROUND_S // 60, soak.done["submit_job"], *samples[-1])
+            counts = soak.done["submit_job"], soak.done["visit"]
+            print_row(count * ROUND_S // 60, *counts, *samples[-1])
         print(f"\ndone: {dict(soak.done)}\nrefused: {dict(soak.refused)}")
+        time.sleep(LAST_REST_S)
         faults = [*soak.faults(), *growth(samples)]
     sys.exit("\n".join(faults) or None)
 
