@@ -2,16 +2,17 @@
 
 import fnmatch
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from rackbank.common.errors import quoted
 from rackbank.common.validation import key_path
 from rackbank.policy.classes import Policy, ancestry
-from rackbank.policy.workloads import POD_KINDS, SLURM_KINDS, Pod
+from rackbank.policy.workloads import POD_KINDS, SLURM_KINDS, Pod, required_label
 
 UNIT_SUFFIXES = (".service", ".scope", ".slice", ".socket", ".mount", ".swap")
 MATCH_KINDS = ("units", "cgroups", "slices", "users", "groups", *POD_KINDS, *SLURM_KINDS)
+_WILDCARD = re.compile(r"[*?\[]")
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +43,7 @@ class MatchRule:
 
     @property
     def is_exact(self) -> bool:
-        return not re.search(r"[*?\[]", self.written)
+        return not _WILDCARD.search(self.written)
 
     @property
     def precedence(self) -> tuple[bool, int, int]:
@@ -51,27 +52,47 @@ class MatchRule:
 
 
 class RuleIndex:
-    """A policy's rules, arranged so that exact names cost one look-up however many there are."""
+    """A policy's rules, arranged so that a look-up tries only the few that might match.
+
+    A glob is filed under the text with which each part of its path starts, and a selector under a
+    label that it requires.
+    """
 
     def __init__(self, rules: list[MatchRule]) -> None:
         self._order = {rule: index for index, rule in enumerate(rules)}
-        self._selectors = [rule for rule in rules if rule.kind == "pod_labels"]
-        self._globs = [(rule, rule.pattern) for rule in rules if not rule.is_exact]
         self._exact: dict[tuple[str, str], list[MatchRule]] = {}
+        self._selectors: dict[tuple[str, str] | None, list[MatchRule]] = {}
+        self._globs: dict[tuple[str, ...], list[tuple[MatchRule, str]]] = {}
+        self._start_lengths: dict[tuple[str, int], set[tuple[int, ...]]] = {}
+        """By the kind of rule, and the number of parts in its path."""
         for rule in rules:
-            if rule.is_exact:
+            if rule.kind == "pod_labels":
+                self._selectors.setdefault(required_label(rule.written), []).append(rule)
+            elif rule.is_exact:
                 self._exact.setdefault((rule.kind, rule.pattern), []).append(rule)
+            else:
+                starts = [_WILDCARD.split(part)[0] for part in rule.pattern.split("/")]
+                self._globs.setdefault((rule.kind, *starts), []).append((rule, rule.pattern))
+                lengths = self._start_lengths.setdefault((rule.kind, len(starts)), set())
+                lengths.add(tuple(map(len, starts)))
 
     def find(self, names: Iterable[tuple[str, str]], pod: Pod | None = None) -> list[MatchRule]:
         """The rules for any of these (kind, name) pairs or a pod's labels, the strongest first."""
-        identities = set(names)
-        rules = {rule for identity in identities for rule in self._exact.get(identity, ())}
-        for rule, pattern in self._globs:
-            if any(kind == rule.kind and glob_matches(text, pattern) for kind, text in identities):
-                rules.add(rule)
+        rules: set[MatchRule] = set()
+        for kind, text in set(names):
+            rules.update(self._exact.get((kind, text), ()), self._globs_for(kind, text))
         if pod:
-            rules.update(rule for rule in self._selectors if pod.is_selected(rule.written))
+            likely = (r for label in (None, *pod.labels) for r in self._selectors.get(label, ()))
+            rules.update(rule for rule in likely if pod.is_selected(rule.written))
         return sorted(rules, key=lambda rule: (rule.precedence, self._order[rule]))
+
+    def _globs_for(self, kind: str, text: str) -> Iterator[MatchRule]:
+        parts = text.split("/")
+        for lengths in self._start_lengths.get((kind, len(parts)), ()):
+            starts = (part[:length] for part, length in zip(parts, lengths, strict=True))
+            for rule, pattern in self._globs.get((kind, *starts), ()):
+                if glob_matches(text, pattern):
+                    yield rule
 
 
 def rules_of(policy: Policy) -> list[MatchRule]:

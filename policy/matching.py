@@ -138,8 +138,14 @@ class MatchResult:
 
     units: list[CgroupUnit] = field(default_factory=list)
     conflicts: list[str] = field(default_factory=list)
-    unmatched: dict[MatchRule, str] = field(default_factory=dict)
-    """The rules that matched no cgroup, each with its warning."""
+    unused: list[MatchRule] = field(default_factory=list)
+    root: CgroupTree = field(default=CgroupTree(""), repr=False)
+
+    @property
+    def unmatched(self) -> dict[MatchRule, str]:
+        """A warning for each rule that matched no cgroup. It is too slow to make at every scan."""
+        indivisible = [each.path for each in self.root if is_indivisible(each.path)]
+        return {rule: _why_unmatched(rule, indivisible) for rule in self.unused}
 
 
 _Inheritance = tuple[list[MatchRule], Owner | None]
@@ -195,10 +201,8 @@ class CgroupMatcher:
         top.classes[root.path] = self._unit(root.path, rules, None).service_class
         self._divide_children(top, (rules, None), self._latest)
         self._latest = top
-        unmatched = {
-            rule: _why_unmatched(rule, root) for rule in self._rules if rule not in top.used
-        }
-        return MatchResult(top.units, top.conflicts, unmatched)
+        unused = [rule for rule in self._rules if rule not in top.used]
+        return MatchResult(top.units, top.conflicts, unused, root)
 
     def login_class(self, owner: Owner) -> str | None:
         """The class that adopts a person's logins, on a machine with systemd."""
@@ -421,11 +425,10 @@ def _names_explicitly(rule: MatchRule, name: str) -> bool:
     return rule.is_exact and (is_roots_login or rule.kind not in ("users", "groups"))
 
 
-def _why_unmatched(rule: MatchRule, root: CgroupTree) -> str:
+def _why_unmatched(rule: MatchRule, indivisible: list[str]) -> str:
     subject, globs = f"{rule.key}: {quoted(rule.written)}", rule.pattern.split("/")
     if rule.kind == "units" and rule.pattern.endswith(".slice"):
         return f"{subject} is a slice; list it under slices"
-    indivisible = (each.path for each in root if is_indivisible(each.path))
     for path in indivisible if rule.kind == "cgroups" else ():
         if glob_matches(path, "/".join(globs[: path.count("/") + 1])):
             remedy = "match that as a whole"

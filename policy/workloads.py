@@ -81,3 +81,11 @@ Workload = Pod | SlurmJob
 
 def is_label_selector(text: str) -> bool:
     return all(map(_REQUIREMENT.fullmatch, text.split(",")))
+
+
+def required_label(selector: str) -> tuple[str, str] | None:
+    """A key and a value that every pod must have to be selected, if the selector names any."""
+    for found in map(_REQUIREMENT.fullmatch, selector.split(",")):
+        if found and found["operator"] in ("=", "==") and not re.search(r"[*?\[]", found["value"]):
+            return found["key"], found["value"]
+    return None
