@@ -32,7 +32,7 @@ main()
 def modules_of_an_agent(tmp_path, jobs_table, *flags):
     folder = create_cluster_folder(tmp_path / "cluster", POLICY + jobs_table, [], 0.1)
     command = [sys.executable, "-c", UNTIL_THE_FIRST_GRANT, "agent", "--manager-only", *flags]
-    command += [f"--cluster={folder.path}", f"--state={tmp_path}/state"]
+    command += [f"--cluster={folder.path}", f"--state={tmp_path}/state", "--name=n1"]
     return subprocess.check_output([*command, f"--address=127.0.0.1:{free_port()}"], text=True)
 
 
@@ -40,6 +40,7 @@ def modules_of_an_agent(tmp_path, jobs_table, *flags):
     ("jobs_table", "flags", "has_jobs"),
     [
         ("", [], False),
+        ("[jobs]\nenabled = false", ["--dev-uid=0"], False),
         ("", ["--dev-uid=0"], True),
     ],
 )
