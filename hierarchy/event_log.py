@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from rackbank.hierarchy.settings import MemberClock
-from rackbank.hierarchy.wire.requests import EVENT_CHARS_MAX, ClusterEvent, NoticeFacts
+from rackbank.hierarchy.wire.requests import EVENT_CHARS_MAX, ClusterEvent, NoticeDetails
 
 EVENTS_MAX = 2000
 """How many membership events are kept. As many of the operator's changes are kept beside them, so
@@ -39,7 +39,7 @@ class EventLog:
         kind: str,
         subject: str,
         text: str,
-        notice: NoticeFacts | None = None,
+        notice: NoticeDetails | None = None,
         *,
         after: float | None = None,
     ) -> None:

@@ -43,8 +43,8 @@ def read_conditions(pid: int, uid: int) -> str:
     return f"nice={nice} groups={groups} ignored={','.join(ignored)} limits={limits}"
 
 
-class Conditions:
-    """The parsed text. An empty one, as release 0.5 sends, leaves everything as it is."""
+class InheritedAttributes:
+    """The attributes that a task takes from its submitter. An empty text changes none of them."""
 
     def __init__(self, text: str) -> None:
         pairs = (word.partition("=") for word in text.split())

@@ -14,7 +14,7 @@ import time
 from typing import Any
 
 from rackbank.agents.children import tasks
-from rackbank.agents.children.conditions import Conditions
+from rackbank.agents.children.conditions import InheritedAttributes
 from rackbank.agents.children.protocol import READ_BYTES, child_decoder, encode
 from rackbank.agents.children.tasks import KILL_GRACE_S, TaskProcess, count_oom_kills, find_program
 from rackbank.scheduling.leases import task_queue
@@ -69,7 +69,8 @@ class Runner:
     def __init__(self, listener: socket.socket, spec: dict[str, Any]) -> None:
         self._listener, self._oom_file, self._memory = listener, spec["oom_file"], spec["memory"]
         self._lease_variables = {k.encode(): v.encode() for k, v in spec["environment"].items()}
-        self._queue, self._ignored = TaskQueue(), Conditions(spec.get("conditions", "")).ignored
+        self._queue = TaskQueue()
+        self._ignored = InheritedAttributes(spec.get("conditions", "")).ignored
         self._agent: socket.socket | None = None
         self._decoder, self._unsent = child_decoder(), bytearray()
         self._task: TaskProcess | None = None

@@ -14,7 +14,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, NoReturn, Protocol
 
-from rackbank.agents.children.conditions import Conditions
+from rackbank.agents.children.conditions import InheritedAttributes
 from rackbank.agents.children.protocol import AgentConnection
 from rackbank.agents.children.runner import Runner
 from rackbank.agents.children.tasks import become_subreaper
@@ -101,7 +101,7 @@ def _drop_privileges(spec: _Spec) -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (spec.get("descriptors", 1024), hard))
     with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:  # noqa: PTH123
         score.write("0")
-    conditions = Conditions(spec.get("conditions", ""))
+    conditions = InheritedAttributes(spec.get("conditions", ""))
     conditions.apply()
     if os.geteuid() == 0:
         held = spec["gids"] if conditions.groups is None else conditions.groups

@@ -83,7 +83,7 @@ class Daemon:
         self._ids = itertools.count()
         self._reply_senders: dict[int, Callable[[Reply], None]] = {}
         self._disk_slot, self._query_slot = trio.CapacityLimiter(1), trio.CapacityLimiter(1)
-        self._users = user_services.UserServices(
+        self._users = user_services.UserQueryHandlers(
             self._jobs.options, self._enforcer, self._member.documents, self.handle, self._nursery
         )
         self.quit_reason: str | None = None

@@ -28,8 +28,8 @@ class _Service(Protocol):
 
 
 @dataclass(eq=False)
-class UserServices:
-    """The daemon's handle on the sampler of processes, and on the delivery of notices."""
+class UserQueryHandlers:
+    """Passes each query to the sampler of processes, or to the delivery of notices."""
 
     _options: AgentOptions
     _enforcer: Enforcer | None

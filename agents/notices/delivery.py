@@ -24,7 +24,13 @@ from rackbank.agents.notices.programs import ProgramFailed, run_program
 from rackbank.agents.processes.procfs import plain_name, plain_text
 from rackbank.common.errors import Failure
 from rackbank.hierarchy.events import DeliveryFailed
-from rackbank.hierarchy.notices.messages import CHANNELS, DELIVERIES, Channel, Channels, Notice
+from rackbank.hierarchy.notices.messages import (
+    CHANNELS,
+    DELIVERIES,
+    AvailableChannels,
+    Channel,
+    Notice,
+)
 from rackbank.hierarchy.wire.requests import NodeReply
 from rackbank.policy.classes import NoticeRules
 
@@ -87,7 +93,7 @@ class NoticeDelivery:
         channels = await run_sync(self._channels, self._rules(), abandon_on_cancel=True)
         return NodeReply(CHANNELS.dump_json(channels).decode())
 
-    def _channels(self, rules: NoticeRules | None) -> Channels:
+    def _channels(self, rules: NoticeRules | None) -> AvailableChannels:
         installed: list[Channel] = []
         if rules and rules.mail and mail.find_sendmail():
             installed.append("mail")
@@ -97,7 +103,7 @@ class NoticeDelivery:
             machine = f"{_BOOT_ID.read_text().strip()} {self._terminals.stat().st_dev}"
         except OSError:
             machine = self._options.name
-        return Channels(machine, tuple(installed))
+        return AvailableChannels(machine, tuple(installed))
 
     async def _send_forever(
         self,

@@ -13,7 +13,7 @@ from pathlib import Path
 from rackbank.agents.adoption.owners import sole_user, uids_in
 from rackbank.agents.cgroups.cgroup import Cgroup
 from rackbank.agents.directory import directory
-from rackbank.agents.slurm.controller import JOBS_MAX, Controller, ListedJob, controller
+from rackbank.agents.slurm.controller import JOBS_MAX, ListedJob, SlurmJobCache, controller
 from rackbank.policy.classes import Policy
 from rackbank.policy.matching import CgroupTree, is_slurm_root
 from rackbank.policy.owners import ACCOUNT
@@ -46,7 +46,9 @@ class JobCgroups:
     its path names the user, and on v2 its processes stand in until the controller has answered.
     """
 
-    def __init__(self, policy: Policy, slurm: Controller = controller, proc: Path = _PROC) -> None:
+    def __init__(
+        self, policy: Policy, slurm: SlurmJobCache = controller, proc: Path = _PROC
+    ) -> None:
         self._controller, self._proc = slurm, proc
         self._seen: dict[str, _Seen] = {}
         self._needs_controller = any(ACCOUNT in name for name in policy.tables) or any(

@@ -93,8 +93,8 @@ class _Entry:
     retry_s: float = 1.0
 
 
-class Controller:
-    """The jobs that this process has asked about. Any thread may use it."""
+class SlurmJobCache:
+    """What `squeue` said of each job that this process asked about. Any thread may use it."""
 
     def __init__(
         self,
@@ -173,4 +173,4 @@ class Controller:
                     entry.retry_s = min(2 * entry.retry_s, RETRY_S_MAX)
 
 
-controller = Controller()
+controller = SlurmJobCache()

@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
-from rackbank.hierarchy.wire.requests import ClusterEvent, NoticeFacts
+from rackbank.hierarchy.wire.requests import ClusterEvent, NoticeDetails
 
 EPISODES_MAX = 2000
 """How many may be open. No more begin until some have ended."""
@@ -28,7 +28,7 @@ class EpisodeChange:
     """The beginning or the end of an episode, of which users have yet to be told."""
 
     service_class: str
-    facts: NoticeFacts
+    facts: NoticeDetails
     previous: ClusterEvent | None = None
     """The last beginning or end for the same class and cause."""
     node: str | None = None
@@ -48,7 +48,7 @@ class _Episodes:
     untold_kills: int = 0
 
     @property
-    def told(self) -> NoticeFacts | None:
+    def told(self) -> NoticeDetails | None:
         """The notice that began the open episode, if there is one."""
         facts = self.latest and self.latest.notice
         return facts if facts and facts.state == "began" else None
@@ -115,7 +115,7 @@ class EpisodeTracker:
                 facts = replace(kills, state="began", kills_until=each.kill.time, members=members)
                 yield EpisodeChange(name, facts, each.latest, each.kill.by)
             elif not is_memory and name in self._held and each.held_s >= after_s:
-                facts = NoticeFacts(self._held[name], "began", members=members)
+                facts = NoticeDetails(self._held[name], "began", members=members)
                 yield EpisodeChange(name, facts, each.latest)
 
     def _endings(self, after_s: float, members: int) -> Iterator[EpisodeChange]:

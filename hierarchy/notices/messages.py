@@ -35,7 +35,7 @@ class Deliver:
 
 
 @dataclass(frozen=True, slots=True)
-class Channels:
+class AvailableChannels:
     """A node's reply to `Deliver`, or to a query with no text: what it could deliver by."""
 
     terminals: str
@@ -43,4 +43,4 @@ class Channels:
     installed: tuple[Channel, ...] = ()
 
 
-DELIVERIES, CHANNELS = TypeAdapter(Deliver), TypeAdapter(Channels)
+DELIVERIES, CHANNELS = TypeAdapter(Deliver), TypeAdapter(AvailableChannels)

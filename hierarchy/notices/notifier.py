@@ -17,7 +17,7 @@ from rackbank.hierarchy.notices.messages import (
     CHANNELS,
     DELIVERIES,
     TOPIC,
-    Channels,
+    AvailableChannels,
     Deliver,
     Notice,
 )
@@ -123,7 +123,7 @@ class Notifier:
         rules: NoticeRules,
         notices: Sequence[Notice],
         nodes: Mapping[str, MemberInfo],
-        channels: Mapping[str, Channels],
+        channels: Mapping[str, AvailableChannels],
     ) -> Coroutine[None]:
         """Every machine writes to its terminals. One node mails, and one runs the command."""
         to_users = tuple(each for each in notices if each.user or each.uid is not None)
@@ -136,7 +136,10 @@ class Notifier:
             yield from self._ask_one(nodes, channels, Deliver("command", tuple(notices)))
 
     def _ask_one(
-        self, nodes: Mapping[str, MemberInfo], channels: Mapping[str, Channels], deliver: Deliver
+        self,
+        nodes: Mapping[str, MemberInfo],
+        channels: Mapping[str, AvailableChannels],
+        deliver: Deliver,
     ) -> Coroutine[None]:
         """Asks the nodes that have the program, in turn. If none has, the first reports that."""
         able = [name for name, each in channels.items() if deliver.channel in each.installed]

@@ -16,7 +16,7 @@ from rackbank.hierarchy.events import DeliveryFailed, KilledForMemory
 from rackbank.hierarchy.settings import MemberClock
 from rackbank.hierarchy.tree.manager import Seat
 from rackbank.hierarchy.tree.view import TreeView
-from rackbank.hierarchy.wire.requests import COMMAND_CHARS_MAX, NoticeFacts
+from rackbank.hierarchy.wire.requests import COMMAND_CHARS_MAX, NoticeDetails
 
 if TYPE_CHECKING:
     from rackbank.hierarchy.notices.notifier import Notifier
@@ -94,5 +94,5 @@ class NoticeService:
             f"{format_size(event.limit_bytes)} on {node}, and lost {processes}"
         )
         command = event.command and event.command[:COMMAND_CHARS_MAX]
-        facts = NoticeFacts("memory", "killed", event.uid, count, event.limit_bytes, command)
+        facts = NoticeDetails("memory", "killed", event.uid, count, event.limit_bytes, command)
         self._log.record("killed", event.service_class, text, facts)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from rackbank.common.rpc import Coroutine
 from rackbank.hierarchy.queries import users
-from rackbank.hierarchy.queries.shares import Descent, descend, is_within
+from rackbank.hierarchy.queries.shares import GatheredSubtotals, descend, is_within
 from rackbank.hierarchy.queries.totals import NO_ROOT, computed
 from rackbank.hierarchy.queries.walk import walk_tree
 from rackbank.hierarchy.rpc import Call
@@ -36,7 +36,7 @@ def get_loads(view: TreeView, request: GetLoads) -> LocalCoroutine:
     return (yield from computed(len(found.rows), _loads_table, found, name))
 
 
-def _loads_table(found: Descent, name: str) -> LocalReply:
+def _loads_table(found: GatheredSubtotals, name: str) -> LocalReply:
     rows = [
         {"name": part.name, "location": location, "members": part.members}
         | {"capacity": round(part.totals.capacity, 3), "busiest": _busiest(part, name)}
@@ -105,7 +105,7 @@ def get_class_work(view: TreeView, request: GetClassWork) -> LocalCoroutine:
 
 
 def _find_nodes(
-    view: TreeView, racks: Descent, names: Sequence[str], locations: dict[str, str]
+    view: TreeView, racks: GatheredSubtotals, names: Sequence[str], locations: dict[str, str]
 ) -> Coroutine[list[MemberInfo]]:
     """Gets these nodes' addresses from their own managers, which spares a walk of the tree."""
     managers = {domain: part.manager for domain, part in racks.domains.items()}

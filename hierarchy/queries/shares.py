@@ -267,7 +267,7 @@ def _page_of(parts: Sequence[Subtotal], after: str) -> tuple[tuple[Subtotal, ...
 
 
 @dataclass
-class Descent:
+class GatheredSubtotals:
     """The subtotals that were gathered on one way down the tree."""
 
     rows: list[tuple[str, Subtotal]] = field(default_factory=list)
@@ -284,9 +284,11 @@ class Descent:
         return ErrorReply(text, is_bad_input=True)
 
 
-def descend(view: TreeView, request: GetSubtotals, *, enter: bool = True) -> Coroutine[Descent]:
+def descend(
+    view: TreeView, request: GetSubtotals, *, enter: bool = True
+) -> Coroutine[GatheredSubtotals]:
     """Asks the managers on the path to the request's domain and, if `enter`, all within it."""
-    found, within, path = Descent(), request.domain, domains(request.domain)
+    found, within, path = GatheredSubtotals(), request.domain, domains(request.domain)
     visits = [(ROOT, view.ancestors.manager(0) or view.settings.address, "")]
     timeout_s = 2 * view.settings.query_timeout_s
     while visits:
@@ -349,7 +351,9 @@ def get_breakdown(
     return (yield from computed(rows, _breakdown_table, *arguments))
 
 
-def _breakdown_table(policy: Policy, cluster: DomainTotals, by: str, found: Descent) -> LocalReply:
+def _breakdown_table(
+    policy: Policy, cluster: DomainTotals, by: str, found: GatheredSubtotals
+) -> LocalReply:
     entitled = entitlements(
         class_tree(policy, cluster), cluster.capacity, cluster.demand, cluster.requests
     )

@@ -196,7 +196,7 @@ class Subtotals:
 
 
 @dataclass(frozen=True, slots=True)
-class NoticeFacts:
+class NoticeDetails:
     """What the root needs to know of a kill or a notice. `rackbank events` doesn't show it."""
 
     reason: Annotated[str, Field(max_length=32)]
@@ -227,7 +227,7 @@ class ClusterEvent:
     by: Annotated[str, Field(max_length=512)]
     """The member that saw the event, or the author of a document."""
     text: Annotated[str, Field(max_length=EVENT_CHARS_MAX)]
-    notice: NoticeFacts | None = field(default=None, compare=False)
+    notice: NoticeDetails | None = field(default=None, compare=False)
 
     @property
     def episode_key(self) -> tuple[str, bool, int | None]:

@@ -15,8 +15,8 @@ from rackbank.agents.slurm.controller import (
     LISTING_S,
     QUERY_S,
     SINGLE_JOBS_MAX,
-    Controller,
     ListedJob,
+    SlurmJobCache,
     squeue,
 )
 from rackbank.common.errors import Failure
@@ -40,7 +40,7 @@ class Slurm:
         self.jobs, self.asked, self.now = {"7": ANAS, "8": BOS, SLUID: ANAS}, [], 0.0
         self.is_up, self.may_answer = True, threading.Event()
         self.may_answer.set()
-        self.cache = Controller(self._ask, lambda: self.now, self._sleep)
+        self.cache = SlurmJobCache(self._ask, lambda: self.now, self._sleep)
 
     def _ask(self, keys):
         self.may_answer.wait()
@@ -174,7 +174,7 @@ def test_a_job_that_cannot_be_named_says_why(node):
 
 def test_the_plan_and_the_doctor_name_every_job_though_questions_are_spaced(node, monkeypatch):
     def afresh():
-        node.slurm.cache = Controller(node.slurm._ask, sleep=lambda _: has_ended.wait())
+        node.slurm.cache = SlurmJobCache(node.slurm._ask, sleep=lambda _: has_ended.wait())
         return scanner.CgroupScanner("/test", node.subtree.scanner.root, has_systemd=False)
 
     monkeypatch.setattr(plan, "SAMPLE_S", 0.001)

@@ -4,7 +4,7 @@ import pytest
 
 from rackbank.common.rpc import ErrorReply
 from rackbank.hierarchy import events
-from rackbank.hierarchy.notices.messages import CHANNELS, DELIVERIES, Channels
+from rackbank.hierarchy.notices.messages import CHANNELS, DELIVERIES, AvailableChannels
 from rackbank.hierarchy.queries.users import ROWS, UserWork
 from rackbank.hierarchy.wire.local import GetEvents
 from rackbank.hierarchy.wire.requests import NodeReply
@@ -40,7 +40,7 @@ class Site(Simulated):
             deliver = DELIVERIES.validate_json(query.text)
             self.sent += [(deliver.channel, node, each) for each in deliver.notices]
         installed = ("mail", "command") if node in self.mailers else ()
-        reply = Channels(self.machines.get(node, node), installed)
+        reply = AvailableChannels(self.machines.get(node, node), installed)
         return NodeReply(CHANNELS.dump_json(reply).decode())
 
     def mails(self):
