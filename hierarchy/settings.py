@@ -9,6 +9,8 @@ from rackbank.hierarchy.wire.messages import MemberInfo
 from rackbank.topology.location import domains
 
 PATIENCE_MAX = 4
+QUERY_TIMEOUT_S_MIN = 0.25
+"""However short the period, a busy manager may take this long to accept a call and answer it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,7 +52,7 @@ class MemberSettings:
     @property
     def query_timeout_s(self) -> float:
         """How long a query waits for a manager before it turns to the successors."""
-        return self.period_s / 2
+        return max(self.period_s / 2, QUERY_TIMEOUT_S_MIN)
 
     def others(self, addresses: Iterable[str]) -> list[str]:
         """The addresses in order, without repeats and without this member's own."""

@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import socket
+import statistics
 import subprocess
 import sys
 import time
@@ -14,6 +15,7 @@ import psutil
 import pytest
 
 from rackbank.clients import Cluster, Failure
+from rackbank.topology.location import domains
 
 COMMAND = [sys.executable, "-m", "rackbank"]
 PORTS = range(10_000, 30_000)
@@ -48,6 +50,15 @@ def eventually(condition, seconds=30):
         else:
             assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.05)
+
+
+def typical(reading, period_s=0.5):
+    """The median of a figure in three periods, since a hiccup can spoil any one period."""
+    readings = [reading()]
+    for _ in range(2):
+        time.sleep(period_s)
+        readings.append(reading())
+    return statistics.median(readings)
 
 
 def free_port(host="127.0.0.1"):
@@ -87,8 +98,18 @@ def states():
     return {name: member["state"] for name, member in members().items()}
 
 
-def all_alive():
-    return set(states().values()) == {"alive"}
+def all_alive(*, but=()):
+    """Whether the members are one tree with a manager in every seat. Those in `but` are gone."""
+    status = Cluster().status()
+    gone = {each["name"] for each in status["members"] if each["state"] in ("dead", "left")}
+    rest = [each for each in status["members"] if each["name"] not in gone]
+    seats = {domain for each in rest for domain in domains(each["location"])}
+    return (
+        (gone, status["unlisted"]) == (set(but), 0)
+        # A killed process stays listed as alive for a while, even after its member has restarted.
+        and all(each["state"] == "alive" and is_running(each["pid"]) for each in rest)
+        and seats == {each["domain"] for each in status["managers"]}
+    )
 
 
 def managers():

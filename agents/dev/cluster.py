@@ -211,15 +211,24 @@ class DevCluster:
         return False
 
     def _has_formed(self, plan: DevPlan) -> bool:
-        """Whether every member is in one tree, and the root has received reports."""
-        try:
-            status = ask(self.folder, "GetStatus")
-            ask(self.folder, "GetShares")
-        except RackbankError:
-            return False
+        with contextlib.suppress(RackbankError):
+            return self._is_one_tree(plan) and self._counts_every_node(plan)
+        return False
+
+    def _is_one_tree(self, plan: DevPlan) -> bool:
+        status = ask(self.folder, "GetStatus")
         alive = [member for member in status["members"] if member["state"] == "alive"]
         seats = {domain for member in plan.members for domain in domains(member.location)}
         return len(alive) == len(plan.members) and len(status["managers"]) == len(seats)
+
+    def _counts_every_node(self, plan: DevPlan) -> bool:
+        """Whether the root's totals have all the nodes. A rack's report lags behind its members."""
+        rows = ask(self.folder, "GetBreakdown", by="node")["rows"]
+        if len(rows) < sum(not member.manager_only for member in plan.members):
+            return False
+        # Capacities are measured anew in each period, so the sums needn't be equal.
+        least = sum(row["capacity"] for row in rows) - min(row["capacity"] for row in rows) / 2
+        return bool(ask(self.folder, "GetShares")["capacity"] >= least)
 
     def _wait(self, what: str, condition: Callable[[], bool], extra_s: float = 0.0) -> None:
         deadline = time.monotonic() + _START_TIMEOUT_S + extra_s

@@ -13,6 +13,7 @@ from rackbank.agents.adoption.nested_quotas import write_quotas
 from rackbank.agents.adoption.scanner import CgroupScanner
 from rackbank.agents.adoption.settings import OriginalSettings, SettingsWriter
 from rackbank.agents.adoption.systemd import Systemd
+from rackbank.agents.cleanup import dismiss_cleanup
 from rackbank.agents.dev.loads import SPIN
 from rackbank.banking.bandwidth import Bandwidth
 from tests.adoption.existing import SLEEP, parts, trial_in, used
@@ -137,8 +138,9 @@ def test_plain_weights_claim_nothing_for_work_that_has_ended(trial, machine, by_
         machine.cgroup("system.slice/ended.service")
     trial.agents["n1"].kill()
     trial.agents["n1"].wait()
+    dismiss_cleanup(trial.state("n1"))  # So nothing changes the weights again.
     trial.run("release", "--plain", f"--state={trial.state('n1')}")
-    assert parts(cgroups(machine), 3) == pytest.approx(SHARES, abs=0.02)
+    comes_to(cgroups(machine), SHARES)
 
 
 @pytest.mark.parametrize(
@@ -151,6 +153,7 @@ def test_plain_weights_claim_little_for_unmanaged_work(trial, machine, command, 
     trial.start("n1", machine)
     trial.agents["n1"].terminate()
     trial.agents["n1"].wait()
+    dismiss_cleanup(trial.state("n1"))  # Or it could write the weights again as they are read.
     unmanaged = machine.start("system.slice/logs.service", command)
     machine.cgroup("system.slice/logs.service").set_weight(weight)
     trial.run("release", "--plain", f"--state={trial.state('n1')}")

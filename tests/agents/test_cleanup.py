@@ -1,5 +1,6 @@
 """Nothing stays capped or stopped after a real agent has ended. systemd's part is in the guest."""
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -39,7 +40,8 @@ class CappedWork:
         self.machine.processes.append(subprocess.Popen(enter))
         (home,) = (name for name in self.machine.root.children() if name.startswith("rackbank-"))
         self.own = self.machine.root.child(f"{home}/work/class-web")
-        eventually(lambda: self.is_capped() and self.shells())
+        pid_file = self.trial.state("n1") / "cleanup.pid"
+        eventually(lambda: self.is_capped() and pid_file.exists() and pid_file.read_text())
 
     def is_capped(self):
         return self.unit.quota() < 0.9 and self.own.quota() is not None
@@ -48,9 +50,13 @@ class CappedWork:
         return (self.unit.quota(), self.own.quota()) == (0.9, None)
 
     def shells(self):
-        lock = str(self.trial.state("n1") / "cleanup.lock")
-        found = psutil.process_iter(["cmdline"])
-        return [each for each in found if lock in (each.info["cmdline"] or ())]
+        """A shell leads a session. Its children have the same arguments until they `exec`."""
+        lock, found = str(self.trial.state("n1") / "cleanup.lock"), []
+        for each in psutil.process_iter(["cmdline"]):
+            with contextlib.suppress(ProcessLookupError):
+                if lock in (each.info["cmdline"] or ()) and os.getsid(each.pid) == each.pid:
+                    found.append(each)
+        return found
 
 
 @pytest.fixture
@@ -161,7 +167,7 @@ def test_processes_that_a_killed_agent_had_stopped_are_continued():
         loads.start("web", "r1n1")
         loads.wait_until_running()
         agent = psutil.Process(dev.pid("r1n1"))
-        (shell,) = agent.children()
+        (shell,) = eventually(agent.children)
         (load,) = (each for each in psutil.Process().children() if each.cmdline() == [*SPIN])
 
         def is_left_stopped():

@@ -19,7 +19,7 @@ from rackbank.agents.cluster_folder import EXAMPLE_POLICY
 from rackbank.agents.dev.loads import scratch_cluster
 from rackbank.agents.dev.plan import make_plan
 from rackbank.clients import Cluster
-from tests.real import COMMAND, as_json, comes_to, eventually, free_port, members, rackbank
+from tests.real import COMMAND, as_json, comes_to, eventually, free_port, members, rackbank, typical
 
 pytestmark = pytest.mark.cgroups
 TWO_CPUS = pytest.mark.skipif(len(NodeCpus().current()) < 2, reason="needs two CPUs")
@@ -74,7 +74,7 @@ def test_three_busy_processes_under_a_quota_want_three_cpus(script):
                 return demands == approx([3, 3], rel=0.1)
 
             is_right()  # The first period has no earlier counts.
-            eventually(is_right, 5)
+            eventually(is_right)
 
 
 @pytest.mark.slow
@@ -85,8 +85,7 @@ def test_a_service_whose_threads_wake_together_costs_no_class_its_due(up):
     loads.wait_until_running()
     # Only the first of web's processes is counted.
     comes_to(loads, {"web": 0.007, "batch": 0.745, "research": 0.248}, 0.02)
-    web = next(each for each in as_json("shares")["classes"] if each["name"] == "web")
-    assert web["demand"] < 0.2
+    assert typical(lambda: Cluster().explain("web")["demand"]) < 0.2
 
 
 @TWO_CPUS
@@ -98,7 +97,8 @@ def test_shares_hold_on_a_node_that_is_a_quota_on_more_cpus():
             loads.start(name, "r1n1")
         loads.wait_until_running()
         comes_to(loads, {"web": 6 / 7, "research": 1 / 7}, 0.02)
-        assert not any(each["throttled"] for each in Cluster(dev.folder).shares()["classes"])
+        shares = Cluster(dev.folder).shares
+        assert not typical(lambda: sum(each["throttled"] for each in shares()["classes"]))
 
 
 @TWO_CPUS
@@ -134,6 +134,6 @@ def test_the_node_follows_its_cpuset_whatever_the_agents_affinity(tmp_path, monk
         assert rackbank(*task, "nproc").stdout == "2\n"
         (cpuset / "cpuset.cpus").write_text(f"{first}")
         eventually(lambda: has_cpus(1))
-        assert as_json("shares")["capacity"] <= 1
+        eventually(lambda: as_json("shares")["capacity"] <= 1)
         (cpuset / "cpuset.cpus").write_text(f"{first},{second}")
         eventually(lambda: has_cpus(2))

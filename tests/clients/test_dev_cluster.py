@@ -25,6 +25,7 @@ from tests.real import (
     is_running,
     members,
     rackbank,
+    typical,
 )
 
 NODES = ["r1n1", "r1n2", "r2n1", "r2n2"]
@@ -68,7 +69,8 @@ def test_a_max_holds_with_cpu_to_spare_and_a_share_of_zero_runs(up, tmp_path):
     loads.start("cpu.weight", "r1n1"), loads.start("tasks", "r1n2")
     loads.wait_until_running()
     comes_to(loads, {"cpu.weight": 0.12 / 0.52, "tasks": 0.4 / 0.52}, 0.02)
-    assert [each["throttled"] > 0 for each in as_json("shares")["classes"]] == [True, False]
+    assert typical(lambda: Cluster().shares()["classes"][0]["throttled"]) > 0
+    assert typical(lambda: Cluster().shares()["classes"][1]["throttled"]) == 0
 
 
 def test_load_runs_until_down_and_set_saves_the_policy_unless_its_file_was_edited(up):
@@ -109,6 +111,8 @@ def test_shares_says_why_the_capacity_is_less_than_the_nodes_have(monkeypatch, o
 
 def test_a_dev_cluster_from_up_to_down(up, tmp_path):
     up()
+    rows = Cluster().breakdown("node")["rows"]
+    assert [row["name"] for row in rows] == NODES
     status = as_json("status")
     assert [(m["name"], m["location"], m["state"]) for m in status["members"]] == [
         (name, f"/{name[:2]}", "alive") for name in NODES

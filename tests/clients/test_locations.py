@@ -7,7 +7,7 @@ import pytest
 import trio
 
 from rackbank.clients import AsyncLocations, Cluster, Locations, Move
-from tests.real import COMMAND, as_json, eventually, free_port, rackbank
+from tests.real import COMMAND, all_alive, as_json, eventually, free_port, rackbank
 
 SLURM = "SwitchName=top Switches=r[1-2]\nSwitchName=r1 Nodes=n[1-2]\nSwitchName=r2 Nodes=n3\n"
 
@@ -88,6 +88,7 @@ def test_blocks_guests_and_distances_survive_a_restart(up, tmp_path):
     rackbank("guests", "add", "vm", "--alias", "10.8.0.1", "--node", "r2n2")
     rackbank("dev", "kill", "r2n2")
     rackbank("dev", "start", "r2n2")
+    eventually(all_alive)
     expected = [
         {
             "file": "/d/f",
@@ -116,6 +117,7 @@ def test_blocks_guests_and_distances_survive_a_restart(up, tmp_path):
     assert Locations().nearest(["r1n1", "r2n1"], block.nodes[0])[0] == ("r2n1", 1)
     assert as_json("blocks", "remove", "/d", "--node", "r2n2")["blocks"] == 3
     rackbank("dev", "stop", "r2n2")
+    eventually(lambda: all_alive(but=["r2n2"]))
     assert rackbank("nearest", "r2n2", "r1n1", "--to", "r2n1").stdout == "r1n1 3\nr2n2 1\n"
     assert "register it" in rackbank("locate", "/nowhere", expect=1).stderr
 

@@ -56,6 +56,7 @@ def test_policy_edits_modes_by_node_draining_and_release(up):
     rackbank("dev", "start", root)
     entering = "exec", "--class=web", f"--node={root}", "--", "true"
     assert "is drained" in rackbank(*entering, expect=1).stderr
+    eventually(all_alive)
     rackbank("undrain", root)
     eventually(lambda: not members()[root]["drained"] and all_alive())
     rackbank(*entering)

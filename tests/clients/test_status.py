@@ -10,7 +10,7 @@ from datetime import datetime, timedelta
 import pytest
 
 from rackbank.clients import Cluster
-from tests.real import COMMAND, as_json, eventually, rackbank, root
+from tests.real import COMMAND, all_alive, as_json, eventually, rackbank, root
 
 pytestmark = pytest.mark.slow
 
@@ -34,6 +34,8 @@ def test_explain_shares_and_events_show_what_limits_a_class_and_what_happened(up
         loads.start("web", node)
     loads.start("capped", "r2n2")
     loads.start("confined", "r1n1")
+    loads.wait_until_running()
+    eventually(lambda: all(row["usage"].get("web") for row in Cluster().breakdown("node")["rows"]))
     for name, limit in {"capped": "max", "confined": "placement", "idle": "demand"}.items():
         eventually(lambda name=name, limit=limit: Cluster().explain(name)["limit"] == limit)
     assert "is idle" in rackbank("explain", "idle").stdout
@@ -47,7 +49,8 @@ def test_explain_shares_and_events_show_what_limits_a_class_and_what_happened(up
     assert rackbank("top").stdout.splitlines()[2].startswith("web ")
 
     rackbank("policy", "set", "web", "--share=50", env=os.environ | {"SUDO_USER": "a\x1b[2J\n[b]"})
-    rackbank("dev", "kill", root())
+    rackbank("dev", "kill", dead := root())
+    eventually(lambda: all_alive(but=[dead]))
     eventually(lambda: any(each["kind"] == "takeover" for each in Cluster().events()["events"]))
     for since in ("1h", datetime.now().astimezone() - timedelta(hours=1), time.time() - 3600):
         assert "takeover" in {each["kind"] for each in Cluster().events(since)["events"]}
@@ -63,7 +66,6 @@ def test_explain_shares_and_events_show_what_limits_a_class_and_what_happened(up
 def test_top_draws_on_a_terminal_until_q_even_if_its_node_goes(up):
     up("--racks", 1, "--nodes", 2)
     (node,) = {"r1n1", "r1n2"} - {root()}
-    eventually(lambda: len(Cluster().breakdown("node")["rows"]) == 2)
     ours, theirs = pty.openpty()
     environment = os.environ | {"TERM": "xterm"}
     with subprocess.Popen(

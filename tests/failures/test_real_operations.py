@@ -18,6 +18,7 @@ from tests.real import (
     managers,
     members,
     rackbank,
+    root,
     states,
 )
 
@@ -73,10 +74,11 @@ def test_plan_apply_history_and_rollback(up, policy):
 def test_policies_applied_on_both_sides_of_a_partition_are_flagged_and_settled(up, policy):
     up("--racks", 2, "--nodes", 2, *QUICK)
     rackbank("dev", "partition", "/r2")
-    eventually(lambda: states()["r2n2"] == "dead")
+    eventually(lambda: states().get("r2n2") == "dead" and "/" in managers())
     Cluster().apply(policy("[classes.one]"))
     rackbank("dev", "stop", "/r1")
-    eventually(lambda: managers().get("/", {}).get("member") in ("r2n1", "r2n2"))
+    eventually(lambda: root() in ("r2n1", "r2n2"))
+    eventually(lambda: [states().get(name) for name in ("r2n1", "r2n2")] == ["alive"] * 2)
     assert "only 2 members" in rackbank("policy", "apply", policy("[classes.two]")).stderr
     rackbank("dev", "heal")
     for name in ("r1n1", "r1n2"):
@@ -173,6 +175,7 @@ def _beside(stale, folder):
 def test_a_rotation_stays_open_for_a_member_that_is_away_until_it_is_forgotten(up):
     up("--racks", 1, "--nodes", 3, *QUICK)
     rackbank("dev", "stop", "r1n3")
+    eventually(lambda: all_alive(but=["r1n3"]))
     rotated = as_json("keys", "rotate")
     assert not rotated["retired"]
     assert "r1n3" in rotated["warnings"][-1]

@@ -40,7 +40,7 @@ def loads(up):
 def test_a_killed_root_is_replaced_and_adopts_its_work_again_with_an_empty_disk(loads):
     dead, term = root(), managers()["/"]["term"]
     rackbank("dev", "kill", "manager:/")
-    eventually(lambda: root() not in (dead, None) and states()[dead] == "dead")
+    eventually(lambda: all_alive(but=[dead]) and states()[dead] == "dead")
     assert managers()["/"]["term"] > term
     for weight in weight_files(dead):
         weight.write_text("100")
@@ -65,7 +65,7 @@ def test_a_rolling_restart_keeps_every_seat_filled_and_the_shares_right(loads):
     before = loads.used_s()
     for node in NODES:
         rackbank("dev", "stop", node)
-        eventually(lambda node=node: states()[node] == "left" and len(managers()) == 3)
+        eventually(lambda node=node: all_alive(but=[node]) and states()[node] == "left")
         rackbank("dev", "start", node)
         eventually(all_alive)
     used = {name: seconds - before[name] for name, seconds in loads.used_s().items()}

@@ -1,6 +1,7 @@
 """Commands, units and cgroups in the guest."""
 
 import json
+import os
 import subprocess
 import time
 from pathlib import Path
@@ -69,5 +70,7 @@ def cgroup_of(pid):
 
 
 def homes():
-    found = CGROUPS.glob("**/rackbank-*")
+    """Unlike a glob, a walk passes over cgroups that vanish meanwhile."""
+    folders = (Path(folder) for folder, _, _ in os.walk(CGROUPS))
+    found = sorted(each for each in folders if each.name.startswith("rackbank-"))
     return [each for each in found if "-spawner-" not in each.name and "-cleanup-" not in each.name]

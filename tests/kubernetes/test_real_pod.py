@@ -57,6 +57,7 @@ class Node:
         self.machine.processes.append(self.agent)
         eventually((self.folder / "cluster/cluster.toml").exists, 60)
         eventually(lambda: self.agent.pid in [m["pid"] for m in self.members()], 60)
+        eventually(self.cluster.shares, 60)
 
     def members(self):
         assert self.agent.poll() is None

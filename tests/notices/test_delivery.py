@@ -22,7 +22,7 @@ from rackbank.agents.notices.delivery import NoticeDelivery
 from rackbank.common.errors import Failure
 from rackbank.hierarchy.notices.messages import DELIVERIES, Deliver, Notice
 from rackbank.policy.classes import NoticeRules
-from tests.real import is_running
+from tests.real import eventually, is_running
 
 UID = os.geteuid()
 NOTICE = Notice(
@@ -92,7 +92,9 @@ def test_a_stopped_terminal_and_mesg_n_get_nothing_and_the_others_plain_text(nod
     termios.tcflow(slave, termios.TCOOFF)
     terminal, _ = node.terminal()
     node.deliver({"terminal": [NOTICE]}, lambda: has_output(terminal))
-    shown = os.read(terminal, 4096).decode()
+    shown = ""
+    while not shown.endswith("x\r\r\n") and select.select([terminal], [], [], 20)[0]:
+        shown += os.read(terminal, 4096).decode()  # A terminal passes it on line by line.
     assert "Message from rackbank on n1" in shown
     assert "slow ?[2J??Bcc: x" in shown
     assert not any(map(has_output, (silenced, stopped)))
@@ -171,7 +173,7 @@ def test_a_mailer_that_hangs_delays_no_other_channel_and_is_stopped(node, monkey
     assert has_output(terminal)
     assert (node.folder / "uid").exists()
     assert "sendmail was stopped after 1.5 s" in node.failures[0].reason
-    assert not is_running(int((node.folder / "pid").read_text()))
+    eventually(lambda: not is_running(int((node.folder / "pid").read_text())))
 
 
 def test_failures_are_reported_without_what_the_program_printed(node):

@@ -92,7 +92,7 @@ def check_dev_cluster(cleanup):
     assert [child.wait(10) for child in work] == [-signal.SIGTERM] * len(work)
     assert not homes()
     assert not run("systemctl", "list-units", "--all", "--no-legend", "rackbank-*").stdout
-    assert not any(Path(f"/proc/{pid}").exists() for pid in processes)
+    eventually(lambda: not any(Path(f"/proc/{pid}").exists() for pid in processes))  # Init reaps.
 
 
 def check_without_pressure(cleanup):

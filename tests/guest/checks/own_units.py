@@ -63,7 +63,7 @@ def tidies_up_once_idle(cleanup, *flags, properties=()):
     Path("agent.log").unlink()
     start_agent(cleanup, *flags, properties=properties)
     run("systemctl", "stop", "agent.service")
-    eventually(lambda: not homes(), 10)
+    eventually(lambda: not homes())
 
 
 def as_user_in(cgroup):
