@@ -26,6 +26,8 @@ from dataclasses import dataclass, field
 from rackbank.banking.reports import Allocation, UsageReport
 
 _NO_ROW = 0.0, 0.0, 0.0, 0.0
+_Columns = tuple[list[Allocation], list[float], list[float], list[float]]
+"""For one class, by child: its allocation, its ask, the CPUs that it starts from, its capacity."""
 
 
 @dataclass(slots=True)
@@ -111,18 +113,23 @@ def _divide_tickets(
 ) -> None:
     # Each class is banked among the children where it is active, so the cost follows the
     # reports' size, and not classes × children.
-    active: defaultdict[str, list[tuple[Allocation, float, float, float]]] = defaultdict(list)
+    active: defaultdict[str, _Columns] = defaultdict(lambda: ([], [], [], []))
     for allocation, report in zip(allocations, reports, strict=True):
         steps, capacity = report.steps, report.capacity
         for name, load in report.loads.items():
-            active[name].append((allocation, load[2], steps.get(name, _NO_ROW)[0], capacity))
+            parts, asks, starts, capacities = active[name]
+            parts.append(allocation)
+            asks.append(load[2])
+            starts.append(steps.get(name, _NO_ROW)[0])
+            capacities.append(capacity)
 
     for name, total in granted.tickets.items():
-        rows = active.get(name) or [
-            (allocation, 0.0, report.steps.get(name, _NO_ROW)[0], report.capacity)
-            for allocation, report in zip(allocations, reports, strict=True)
-        ]
-        parts, asks, starts, capacities = zip(*rows, strict=True)
+        parts, asks, starts, capacities = active.get(name) or (
+            list(allocations),
+            [0.0] * len(reports),
+            [report.steps.get(name, _NO_ROW)[0] for report in reports],
+            [report.capacity for report in reports],
+        )
         tickets = bank_tickets(total, asks, capacities)
         for part, amount in zip(parts, tickets, strict=True):
             part.tickets[name] = amount
