@@ -27,7 +27,7 @@ class Notice:
 
 
 @dataclass(frozen=True, slots=True)
-class Deliver:
+class DeliverNotices:
     """Asks a node to deliver notices in one way. The address and the command are its policy's."""
 
     channel: Channel
@@ -36,11 +36,11 @@ class Deliver:
 
 @dataclass(frozen=True, slots=True)
 class AvailableChannels:
-    """A node's reply to `Deliver`, or to a query with no text: what it could deliver by."""
+    """A node's reply to `DeliverNotices`, or to a query with no text: what it could deliver by."""
 
     terminals: str
     """The same for all the nodes that share their terminals, as on one machine."""
     installed: tuple[Channel, ...] = ()
 
 
-DELIVERIES, CHANNELS = TypeAdapter(Deliver), TypeAdapter(AvailableChannels)
+DELIVERIES, CHANNELS = TypeAdapter(DeliverNotices), TypeAdapter(AvailableChannels)

@@ -18,7 +18,7 @@ from rackbank.hierarchy.notices.messages import (
     DELIVERIES,
     TOPIC,
     AvailableChannels,
-    Deliver,
+    DeliverNotices,
     Notice,
 )
 from rackbank.hierarchy.notices.wording import NoticeWriter, event_text
@@ -129,17 +129,17 @@ class Notifier:
         to_users = tuple(each for each in notices if each.user or each.uid is not None)
         if rules.terminal and to_users:
             one_each = {each.terminals: nodes[name] for name, each in channels.items()}
-            yield from self._ask([*one_each.values()], Deliver("terminal", to_users))
+            yield from self._ask([*one_each.values()], DeliverNotices("terminal", to_users))
         if rules.mail and to_users:
-            yield from self._ask_one(nodes, channels, Deliver("mail", to_users))
+            yield from self._ask_one(nodes, channels, DeliverNotices("mail", to_users))
         if rules.command:
-            yield from self._ask_one(nodes, channels, Deliver("command", tuple(notices)))
+            yield from self._ask_one(nodes, channels, DeliverNotices("command", tuple(notices)))
 
     def _ask_one(
         self,
         nodes: Mapping[str, MemberInfo],
         channels: Mapping[str, AvailableChannels],
-        deliver: Deliver,
+        deliver: DeliverNotices,
     ) -> Coroutine[None]:
         """Asks the nodes that have the program, in turn. If none has, the first reports that."""
         able = [name for name, each in channels.items() if deliver.channel in each.installed]
@@ -147,7 +147,7 @@ class Notifier:
             if (yield from self._ask([nodes[name]], deliver)):
                 return
 
-    def _ask(self, nodes: Sequence[MemberInfo], deliver: Deliver) -> Coroutine[bool]:
+    def _ask(self, nodes: Sequence[MemberInfo], deliver: DeliverNotices) -> Coroutine[bool]:
         """Returns whether every node has taken the notices."""
         query = NodeQuery(TOPIC, DELIVERIES.dump_json(deliver).decode())
         replies = yield from ask_machines(nodes, query, CHANNELS)

@@ -20,7 +20,7 @@ from rackbank.agents.daemon.options import AgentOptions
 from rackbank.agents.notices import delivery, mail, programs
 from rackbank.agents.notices.delivery import NoticeDelivery
 from rackbank.common.errors import Failure
-from rackbank.hierarchy.notices.messages import DELIVERIES, Deliver, Notice
+from rackbank.hierarchy.notices.messages import DELIVERIES, DeliverNotices, Notice
 from rackbank.policy.classes import NoticeRules
 from tests.real import eventually, is_running
 
@@ -61,7 +61,7 @@ class Node:
                 parts = lambda: self.rules, self.failures.append, nursery, self.folder / "pts"
                 service = NoticeDelivery(options, *parts)
                 for channel, notices in notices_by_channel.items():
-                    await service.answer(DELIVERIES.dump_json(Deliver(channel, (*notices,))))
+                    await service.answer(DELIVERIES.dump_json(DeliverNotices(channel, (*notices,))))
                 with trio.fail_after(20):
                     while not until():  # noqa: ASYNC110
                         await trio.sleep(0.01)
