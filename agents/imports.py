@@ -44,7 +44,13 @@ def deferred(*names: str) -> Iterator[None]:
             withdraw(name)
 
 
-def import_without_openssl() -> None:
+def import_libraries_sparingly() -> None:
+    """Call this before an agent's own modules are imported."""
+    _import_without_openssl()
+    _import_without_plugins()
+
+
+def _import_without_openssl() -> None:
     """Imports Trio and `hashlib` without the system's OpenSSL, which would cost an agent 5 MB.
 
     `cryptography` has its own copy. An agent gives `hashlib` only short texts, for which Python's
@@ -54,3 +60,20 @@ def import_without_openssl() -> None:
     with hidden(*["_hashlib"] if has_own_hashes else []), deferred("ssl", "idna", "bz2", "lzma"):
         import_module("hmac")
         import_module("trio")
+
+
+def _import_without_plugins() -> None:
+    """Keeps pydantic from searching for plugins, which takes 2 MB of modules.
+
+    Its own switch is an environment variable, which users' programs could inherit from the agent.
+    """
+    import_module("pydantic.plugin")
+    if "importlib.metadata" in sys.modules:
+        return
+    no_packages = sys.modules["importlib.metadata"] = ModuleType("importlib.metadata")
+    vars(no_packages).update(entry_points=lambda **_: (), distributions=lambda: ())
+    try:
+        with contextlib.suppress(ImportError):  # Another release may then search as usual.
+            import_module("pydantic.plugin._loader")
+    finally:
+        del sys.modules["importlib.metadata"]

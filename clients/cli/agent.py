@@ -11,7 +11,7 @@ from typing import Any
 import click
 
 from rackbank.agents import folders
-from rackbank.agents.imports import import_without_openssl
+from rackbank.agents.imports import import_libraries_sparingly
 from rackbank.clients.cli import options
 from rackbank.common.errors import BadInput, quoted
 from rackbank.scheduling.limits import LABELS_MAX
@@ -113,7 +113,7 @@ def agent(folder: str | None, log_json: bool, **flags: Any) -> None:
       rackbank agent --location /dc1/rack7 --join head1
     """
     _check_combination(flags)
-    import_without_openssl()
+    import_libraries_sparingly()
     from rackbank.agents.daemon.options import AgentOptions
     from rackbank.agents.daemon.startup import run_agent
     from rackbank.agents.logs import configure_logging

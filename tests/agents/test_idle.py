@@ -14,9 +14,9 @@ from tests.real import free_port
 POLICY = 'half_life = "7d"\n[classes."{user}"]\n'
 UNTIL_THE_FIRST_GRANT = """
 import os, sys
-from rackbank.agents.imports import import_without_openssl
+from rackbank.agents.imports import import_libraries_sparingly
 
-import_without_openssl()
+import_libraries_sparingly()
 from rackbank.clients.cli import main
 from rackbank.hierarchy.node import LocalNode
 
@@ -49,14 +49,14 @@ def test_an_agent_loads_the_job_modules_only_if_jobs_are_on(tmp_path, jobs_table
     prefixes = "rackbank.scheduling.", "rackbank.agents.jobs.", "rackbank.agents.vms"
     always = {"rackbank.scheduling.limits", "rackbank.agents.jobs.loader"}
     assert bool({name for name in loaded if name.startswith(prefixes)} - always) == has_jobs
-    assert has_jobs or "_ssl" not in loaded
+    assert has_jobs or {"_ssl", "importlib.metadata"}.isdisjoint(loaded)
 
 
 def test_what_was_kept_from_loading_works_when_it_is_needed():
     script = """
-from rackbank.agents.imports import import_without_openssl
+from rackbank.agents.imports import import_libraries_sparingly
 
-import_without_openssl()
+import_libraries_sparingly()
 import hashlib, trio
 
 assert hashlib.sha256(b"abc").hexdigest().startswith("ba7816bf8f01cfea")
