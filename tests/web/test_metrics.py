@@ -138,6 +138,27 @@ def test_the_rules_and_the_dashboard_name_only_metrics_and_labels_that_exist(
             assert {*states.split("|")} <= exported, query
 
 
+def test_the_dashboard_follows_grafanas_json_model():
+    text = (MONITORING / "dashboard.json").read_text()
+    dashboard, cells = json.loads(text), []
+    assert (dashboard["id"], 8 <= len(dashboard["uid"]) <= 40) == (None, True)
+    variables = {each["name"] for each in dashboard["templating"]["list"]}
+    assert set(re.findall(r"\$\{?([a-z]\w*)", text)) == variables
+    assert len({each["id"] for each in dashboard["panels"]}) == len(dashboard["panels"])
+    for panel in dashboard["panels"]:
+        assert {"type", "title", "datasource", "options"} <= panel.keys()
+        x, y, width, height = (panel["gridPos"][key] for key in "xywh")
+        assert 0 <= x < x + width <= 24
+        cells += [(x + across, y + down) for across in range(width) for down in range(height)]
+        queries = {each["refId"] for each in panel["targets"]}
+        assert len(queries) == len(panel["targets"])
+        assert {e["matcher"]["options"] for e in panel["fieldConfig"]["overrides"]} <= queries
+        # Over a range, a count would show its last value for hours after its series had ended.
+        is_instant = panel["type"] != "timeseries"
+        assert all(each.get("instant", False) == is_instant for each in panel["targets"])
+    assert len(set(cells)) == len(cells), "panels overlap"
+
+
 def test_the_manual_has_every_metric_and_route(everything, of_tenants):
     manual = (REPOSITORY / "docs/monitoring.md").read_text()
     found = samples(everything) + samples(of_tenants)
