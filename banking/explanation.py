@@ -223,6 +223,8 @@ class _Analysis:
             ranked = [cause, *(each for each in ranked if each not in (cause, "none"))]
         first, *others = ranked
         text = self._cause_text(first)
+        if self.usage < SHORT_PART[True] * self.due:  # More work is no remedy for such a class.
+            others = [cause for cause in others if cause != "demand"]
         if others:
             also = (f"{_cpus(significant[cause])} to {_CAUSES[cause]}" for cause in others)
             text += f" It also loses {' and '.join(also)}."

@@ -77,6 +77,7 @@ class _MinBoost:
 
 
 _NO_BOOST = _MinBoost()
+_PastUseFigures = tuple[dict[str, ShareFactor], dict[str, float]]
 
 
 class _Round(NamedTuple):
@@ -110,8 +111,8 @@ class BudgetController:
         self._latest: _Round | None = None
         self._is_observing = False
         self._states = ClassStates()
-        self._described: dict[str, ShareFactor] | None = None
-        """The last round's factors, once someone has asked for them."""
+        self._described: dict[frozenset[str], _PastUseFigures] = {}
+        """What `past_use` has returned since the last round, by the idle classes asked about."""
         self._entitled_for: object = None
         """The inputs from which `_entitled` was computed. A replay repeats them for many rounds."""
         self._entitled: dict[str, Entitlement] = {}
@@ -128,19 +129,18 @@ class BudgetController:
         demand = demand | dict.fromkeys(waiting, report.capacity)
         return self._past.factors(tree.with_instances(waiting), report.capacity, demand)
 
-    def past_use(self, *also: str) -> tuple[dict[str, ShareFactor], dict[str, float]]:
+    def past_use(self, *also: str) -> _PastUseFigures:
         """The factors, and the CPU-seconds in the buckets, of the tree with `also` in it."""
         if not self._latest:
             return {}, {}
         tree, report, demand, *_ = self._latest
-        wider, capacity = tree.with_instances(also), report.capacity
-        if wider is not tree:
+        if not (tree.written.has_half_life or tree.written.has_max_over):
+            return {}, {}
+        if (idle := frozenset(also).difference(tree.classes)) not in self._described:
+            wider, capacity = tree.with_instances(idle), report.capacity
             factors = self._past.describe(wider, capacity, demand)
-        else:
-            factors = self._described = self._described or self._past.describe(
-                tree, capacity, demand
-            )
-        return factors, self._past.allowances(wider, capacity)
+            self._described[idle] = factors, self._past.allowances(wider, capacity)
+        return self._described[idle]
 
     def recent_use(self, now: float) -> dict[str, tuple[str, float, float]]:
         """The `RecentUse` of each class that has work."""
@@ -219,7 +219,7 @@ class BudgetController:
             allowances = self._caps.allowances(policy, report, entitled, elapsed_s, lag)
             for name, (cpus, in_debt_s) in allowances.items():
                 _grant_quota(granted, report, name, cpus, in_debt_s)
-        self._latest, self._described = _Round(tree, report, demand, granted, policy), None
+        self._latest, self._described = _Round(tree, report, demand, granted, policy), {}
         self._is_observing = observing
         return granted
 

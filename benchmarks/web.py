@@ -48,7 +48,7 @@ FIRST_SCREEN_S_MAX, CORE_PART_MAX = 1.0, 0.05
 OPEN_PAGES = {
     "the first screen": [""] * 10,
     "different views": [
-        *("", "state=short", "sort=-usage", "filter=lab7", "view=nodes", "rack=/r7", "view=events"),
+        *("", "state=short", "view=users", "filter=lab7", "view=nodes", "rack=/r7", "view=events"),
         *("user=user3x0", "user=user4x1", "class=lab0"),
     ],
 }

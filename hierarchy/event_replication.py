@@ -5,6 +5,7 @@ from rackbank.common.serialization import as_dict
 from rackbank.hierarchy.documents.distribution import events_for_documents
 from rackbank.hierarchy.documents.store import DocumentStore
 from rackbank.hierarchy.event_log import EVENTS_MAX, EventLog, by_time
+from rackbank.hierarchy.queries.totals import computed
 from rackbank.hierarchy.rpc import Call
 from rackbank.hierarchy.settings import MemberClock
 from rackbank.hierarchy.tree.membership import Membership
@@ -115,9 +116,14 @@ def get_events(
     logged = {(each.kind, each.subject, each.time) for each in known}
     signed = events_for_documents(documents)
     known.update(each for each in signed if (each.kind, each.subject, each.time) not in logged)
+    return (yield from computed(len(known), _latest, known, request.since, limit, is_whole))
+
+
+def _latest(known: set[ClusterEvent], since: float, limit: int, is_whole: bool) -> LocalReply:
     ordered = by_time(sorted(known, key=lambda each: (len(each.subject), each.subject, each.kind)))
-    recent = [_public_fields(each) for each in ordered if each.time >= request.since]
-    return LocalReply({"events": recent[max(0, len(recent) - limit) :], "whole": is_whole})
+    recent = [each for each in ordered if each.time >= since]
+    events = [*map(_public_fields, recent[max(0, len(recent) - limit) :])]
+    return LocalReply({"events": events, "whole": is_whole})
 
 
 def _public_fields(event: ClusterEvent) -> dict[str, object]:

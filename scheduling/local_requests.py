@@ -9,7 +9,7 @@ from rackbank.common.codec import Codec
 from rackbank.common.serialization import message
 from rackbank.hierarchy.wire.messages import Count, Name
 from rackbank.scheduling import limits
-from rackbank.scheduling.jobs.messages import ListCursor
+from rackbank.scheduling.jobs.messages import JobSearch, ListCursor
 from rackbank.scheduling.jobs.spec import AnyJobSpec, JobDetail
 from rackbank.scheduling.leases import messages
 from rackbank.scheduling.leases.messages import Id, PositiveResources, ResourceRequest, Text
@@ -36,7 +36,8 @@ class ListJobs:
     failed: bool = False
     is_paged: bool = False
     cursor: ListCursor | None = None
-    """These two are as in `FindJobs`."""
+    search: JobSearch | None = None
+    """These three are as in `FindJobs`."""
 
 
 @message("Follow")

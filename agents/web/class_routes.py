@@ -4,17 +4,18 @@ import time
 
 import trio
 
+from rackbank.agents.computing import compute_aside
 from rackbank.agents.daemon.health import AgentHealth
 from rackbank.agents.web.api import class_named
 from rackbank.agents.web.backfill import backfill
 from rackbank.agents.web.class_history import SPANS, ClassHistory
 from rackbank.agents.web.class_table import ASCENDING_SORTS, SORTS, STATES, class_row
+from rackbank.agents.web.listing import LISTING_PARAMETERS
 from rackbank.agents.web.node_routes import NodeRoutes
 from rackbank.agents.web.queries import QueryParameters
 from rackbank.agents.web.routes import HttpRoute, LocalCaller, logging_faults
 from rackbank.agents.web.sampling import UsageSeries
 from rackbank.common.aliases import Json
-from rackbank.policy.classes import parent_of
 from rackbank.policy.owners import VARIABLES, encode_part
 
 ROWS_DEFAULT, ROWS_MAX = 50, 500
@@ -23,6 +24,7 @@ IDLE_CLASSES_MAX = 3
 """Of an owner's classes that have no work. Each costs a request to the root."""
 BACKFILL_PAUSE_S = 3600.0
 OWNER_CHARS_MAX = 1000
+OWNER_KINDS = [each.strip("{}") for each in VARIABLES]
 
 
 class ClassRoutes:
@@ -41,7 +43,7 @@ class ClassRoutes:
         self._charted = trio.Event()
 
     def routes(self) -> dict[str, HttpRoute]:
-        filters = "q", "state", "under", "sort", "order", "offset", "limit"
+        filters = "state", "under", "kind", *LISTING_PARAMETERS
         return {
             "/page/classes": HttpRoute(self._classes, filters, "table"),
             "/page/class": HttpRoute(self._class, ("name",), "totals"),
@@ -62,16 +64,16 @@ class ClassRoutes:
     async def _classes(self, query: QueryParameters) -> Json:
         sort, state = query.choice("sort", SORTS, "worst"), query.choice("state", STATES, "")
         order = query.choice("order", ("asc", "desc"), "asc" if sort in ASCENDING_SORTS else "desc")
-        page, filters = (
-            query.page(ROWS_DEFAULT, ROWS_MAX),
-            (query.filter("q"), state, query.filter("under")),
-        )
+        page, kind = query.page(ROWS_DEFAULT, ROWS_MAX), query.choice("kind", OWNER_KINDS, "")
+        filters = query.filter("q"), state, query.filter("under"), kind
         table = await self._series.table()
-        found = table.select(sort, order == "desc", *filters)
-        return table.overview | {
-            "total": len(found),
-            "offset": page.start,
-            "classes": [*map(table.row, found[page])],
+
+        def select() -> Json:
+            found = table.select(sort, order == "desc", *filters)
+            rows = [*map(table.row, found[page])]
+            return table.overview | {"total": len(found), "offset": page.start, "classes": rows}
+
+        return await compute_aside(select) | {
             "members": self._nodes.member_counts(),
             "policy": self._member.documents.in_force["policy"].version,
             "asked": self._member.info.name,
@@ -82,7 +84,6 @@ class ClassRoutes:
         found = class_named(policy, query.text("name"))
         explained = await self._call("Explain", service_class=found.name)
         row = class_row(policy, explained, explained["capacity"])
-        table = await self._series.table()
         is_averaged = row["max"] is not None and found.max_over
         return (
             row
@@ -91,15 +92,12 @@ class ClassRoutes:
                 "max_over_s": found.max_over,
                 "allowance_full_s": row["max"] * found.max_over if is_averaged else None,
                 "node_memory_max": found.node_memory_max and str(found.node_memory_max),
-                "children": sum(
-                    parent_of(e["name"]) == found.name for e in table.shares["classes"]
-                ),
             }
         )
 
     async def _owner(self, query: QueryParameters) -> Json:
         """An owner's classes that had work this week, or else the one that they would have."""
-        kind = query.choice("kind", [each.strip("{}") for each in VARIABLES], "user")
+        kind = query.choice("kind", OWNER_KINDS, "user")
         owner, variable, policy = query.text("name"), f"{{{kind}}}", self._member.documents.policy
         table, part = await self._series.table(), encode_part(owner[:OWNER_CHARS_MAX])
         parts = {part, owner}  # A name such as `uid~1234` is already spelt.

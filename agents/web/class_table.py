@@ -2,11 +2,11 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable
 from functools import cached_property
 from operator import itemgetter
-from typing import Any, get_args
+from typing import get_args
 
+from rackbank.agents.web.listing import SortKey, by_text, sorted_by
 from rackbank.banking.class_states import SHORT_PART, SLIGHT_CPUS, RecentUse, State, summarize
 from rackbank.common.aliases import Json
 from rackbank.policy.classes import Policy
@@ -16,9 +16,9 @@ from rackbank.topology.location import natural_sort_key
 STATES: tuple[str, ...] = get_args(State)
 TROUBLED_STATES = "short", "capped", "hogging"
 WORST_MAX = 5
-ASCENDING_SORTS = "worst", "tree", "name", "state", "of_due", "allowance_s"
+ASCENDING_SORTS = "worst", "tree", "name", "owner", "state", "of_due", "allowance_s"
 SORTS = *ASCENDING_SORTS, "usage", "due", "demand", "past_use_factor", "running", "waiting"
-_COPIED_KEYS = "name", "state", "due", "demand", "past_use_factor", "past_use_s", "allowance_s"
+_COPIED_KEYS = "name", "state", "due", "past_use_factor", "past_use_s", "allowance_s"
 
 
 def class_row(policy: Policy, figures: Json, capacity: float) -> Json:
@@ -33,9 +33,15 @@ def class_row(policy: Policy, figures: Json, capacity: float) -> Json:
         "owner_kind": variable and variable.strip("{}"),
         "summary": summarize("It", recent, capacity),
         "usage": recent.usage,
+        "demand": _demand(figures),
         "of_due": _part_of_due(figures),
         "max": round(found.cap(capacity), 6) if found and found.max else None,
     }
+
+
+def _demand(figures: Json) -> float:
+    """The last period's, but no less than the averages beside it, which lag when demand falls."""
+    return float(max(figures["demand"], figures["due"], figures["recent_usage"]))
 
 
 def _part_of_due(figures: Json) -> float | None:
@@ -63,11 +69,13 @@ def badness(figures: Json) -> tuple[int, float, str]:
     return STATES.index(state) if state in STATES else len(STATES), measure, figures["name"]
 
 
-_SORT_KEYS: dict[str, Callable[[Json], object]] = {
+_SORT_KEYS: dict[str, SortKey] = {
     "worst": badness,
     "state": badness,
-    "name": lambda figures: natural_sort_key(figures["name"]),
+    "name": by_text("name"),
+    "owner": lambda figures: natural_sort_key(figures["name"].rpartition("/")[2].casefold()),
     "usage": lambda figures: figures["recent_usage"],
+    "demand": _demand,
     "of_due": _part_of_due,
 }
 
@@ -97,14 +105,16 @@ class ClassListing:
         }
 
     def select(
-        self, sort: str, is_descending: bool, text: str, state: str, under: str
+        self, sort: str, is_descending: bool, text: str, state: str, under: str, kind: str
     ) -> list[Json]:
-        """The figures of the classes that pass the filters, in order."""
+        """The figures of the classes that pass the filters, in order. `kind` is an owner's."""
         found = self._in_order(sort, is_descending)
         if state or (sort == "worst" and not text):
             found = [each for each in found if each["leaf"] and state in ("", each["state"])]
         if under:
             found = [each for each in found if each["name"].startswith(f"{under}/")]
+        if kind:
+            found = [each for each in found if (each["template"] or "").endswith(f"{{{kind}}}")]
         if text:
             found = [each for each in found if text.casefold() in self._texts[each["name"]]]
         return found
@@ -124,10 +134,3 @@ class ClassListing:
                 found = sorted_by(classes, _SORT_KEYS.get(sort, itemgetter(sort)), is_descending)
             self._orders[sort, is_descending] = found
         return found
-
-
-def sorted_by(rows: list[Json], key: Callable[[Json], Any], is_descending: bool) -> list[Json]:
-    """Rows that have no value come last, in either order."""
-    keyed = [(key(row), row) for row in rows]
-    known = sorted((e for e in keyed if e[0] is not None), key=itemgetter(0), reverse=is_descending)
-    return [row for _, row in known] + [row for value, row in keyed if value is None]

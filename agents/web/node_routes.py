@@ -5,6 +5,7 @@ from functools import partial
 
 import trio
 
+from rackbank.agents.computing import compute_aside
 from rackbank.agents.daemon.health import AgentHealth
 from rackbank.agents.web.api import class_named
 from rackbank.agents.web.queries import HttpError, QueryParameters
@@ -53,11 +54,7 @@ class NodeRoutes:
         states = Counter(member["state"] for member in status["members"])
         self._counts = {state: states[state] for state in ("alive", "suspect", "dead", "left")}
         self._counts["unlisted"] = status["unlisted"]
-        nodes = defaultdict[str, list[Json]](list)
-        for each in status["members"]:
-            if not each["manager_only"]:
-                nodes[each["location"]].append({"name": each["name"], "state": each["state"]})
-        return _by_domain(status), dict(nodes)
+        return await compute_aside(lambda: (_by_domain(status), _by_location(status)))
 
     async def _tree(self, _: QueryParameters) -> Json:
         return (await self._members.get())[0]
@@ -96,6 +93,14 @@ def _tile(name: str, location: str, members: list[Json], loads: dict[str, Json])
         "members": len(members),
         "absent": len(members) - states["alive"],
     }
+
+
+def _by_location(status: Json) -> dict[str, list[Json]]:
+    nodes = defaultdict[str, list[Json]](list)
+    for each in status["members"]:
+        if not each["manager_only"]:
+            nodes[each["location"]].append({"name": each["name"], "state": each["state"]})
+    return dict(nodes)
 
 
 def _by_domain(status: Json) -> Json:

@@ -1,8 +1,10 @@
 """The status page's static files, and the route for its live charts."""
 
+import re
+from collections.abc import Mapping
 from functools import partial
+from graphlib import TopologicalSorter
 from importlib import resources
-from pathlib import PurePath
 
 from starlette.responses import Response
 
@@ -13,12 +15,8 @@ from rackbank.common.aliases import Json
 from rackbank.common.errors import BadInput
 
 CHARTS_MAX = 6
-_MEDIA_TYPES = {
-    ".html": "text/html; charset=utf-8",
-    ".css": "text/css; charset=utf-8",
-    ".js": "text/javascript; charset=utf-8",
-    ".svg": "image/svg+xml",
-}
+_IMPORT = re.compile(r'^import (\{[^}]*\}) from "\./(\w+)\.js";$', re.MULTILINE)
+_EXPORT = re.compile(r"^export (?=(?:const|function) (\w+))", re.MULTILINE)
 
 
 def page_routes(series: UsageSeries) -> dict[str, HttpRoute]:
@@ -30,10 +28,29 @@ def page_routes(series: UsageSeries) -> dict[str, HttpRoute]:
     async def static(response: Response, _: QueryParameters) -> Response:
         return response
 
-    routes = {"/page/series": HttpRoute(charts, ("class",), "table")}
-    for file in (resources.files("rackbank.agents.web") / "static").iterdir():
-        if media_type := _MEDIA_TYPES.get(PurePath(file.name).suffix):
-            path = "/" if file.name == "index.html" else f"/page/{file.name}"
-            response = Response(file.read_bytes(), media_type=media_type)
-            routes[path] = HttpRoute(partial(static, response), is_counted=False)
-    return routes
+    folder = resources.files("rackbank.agents.web") / "static"
+    files = {each.name: each.read_text("utf-8") for each in folder.iterdir() if each.is_file()}
+    modules = {name[:-3]: text for name, text in files.items() if name.endswith(".js")}
+    responses = {
+        "/": Response(files["index.html"], media_type="text/html"),
+        "/page/style.css": Response(files["frame.css"] + files["views.css"], media_type="text/css"),
+        "/page/script.js": Response(bundle(modules), media_type="text/javascript"),
+        "/page/icon.svg": Response(files["icon.svg"], media_type="image/svg+xml"),
+    }
+    return {"/page/series": HttpRoute(charts, ("class",), "table")} | {
+        path: HttpRoute(partial(static, each), is_counted=False) for path, each in responses.items()
+    }
+
+
+def bundle(modules: Mapping[str, str]) -> str:
+    """Joins JavaScript modules into one, since each file would cost a connection.
+
+    They may use only `import { … } from "./name.js"`, `export const` and `export function`.
+    """
+    needs = {name: [each for _, each in _IMPORT.findall(text)] for name, text in modules.items()}
+    parts = []
+    for name in TopologicalSorter(needs).static_order():
+        exports = ", ".join(_EXPORT.findall(modules[name]))
+        body = _EXPORT.sub("", _IMPORT.sub(r"const \1 = $\2;", modules[name]))
+        parts.append(f"const ${name} = (() => {{\n{body}return {{ {exports} }};\n}})();\n")
+    return "".join(parts)

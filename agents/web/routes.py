@@ -22,7 +22,7 @@ from rackbank.agents.logs import log
 from rackbank.agents.web.queries import HttpError, QueryParameters, error_status, json_body
 from rackbank.banking.water_filling import clamp
 from rackbank.common.aliases import Json
-from rackbank.common.errors import RackbankError
+from rackbank.common.errors import BadInput, RackbankError
 
 WorkQueue = Literal["totals", "walks", "locations", "metrics", "table", "history", "work"]
 """`totals` are figures that the root already has, and `walks` ask the whole tree. `table` is the
@@ -32,11 +32,11 @@ _Compute = Callable[[], Awaitable[Response]]
 _Result = TypeVar("_Result")
 
 TTL_S_MIN, TTL_S_MAX = 1.0, 60.0
-TTL_PER_COST = 50
-"""A response that is requested all the time then takes 2% of a core."""
+TTL_PER_COST = 100
+"""A response that is requested all the time then takes 1% of a core."""
 SHARERS_MAX = 10
-"""Up to this many different responses in one queue share that 2%."""
-SHARED_TTL_PER_COST = 200
+"""Up to this many different responses in one queue share that 1%."""
+SHARED_TTL_PER_COST = 300
 """The same for a `SharedResult`, of which a page may need several."""
 PAUSE_PER_COST = 4
 """A queue that gets new requests all the time then takes a fifth of a core."""
@@ -93,14 +93,20 @@ class SharedResult(Generic[_Result]):
     def __init__(self, compute: Callable[[], Awaitable[_Result]]) -> None:
         self._compute, self._lock = compute, trio.Lock()
         self._expires_at = -math.inf
+        self._result: _Result | BadInput
 
     async def get(self) -> _Result:
         async with self._lock:
             if trio.current_time() >= self._expires_at:
                 started_s = time.process_time()
-                self._result = await self._compute()
+                try:
+                    self._result = await self._compute()
+                except BadInput as refusal:  # It may have taken a walk of the tree.
+                    self._result = refusal
                 ttl_s = SHARED_TTL_PER_COST * (time.process_time() - started_s)
                 self._expires_at = trio.current_time() + clamp(ttl_s, TTL_S_MIN, TTL_S_MAX)
+            if isinstance(self._result, BadInput):
+                raise self._result.with_traceback(None)
             return self._result
 
 

@@ -17,6 +17,7 @@ from rackbank.scheduling.directory_sync import SyncReceiver
 from rackbank.scheduling.environment import SchedulerClock
 from rackbank.scheduling.jobs import messages
 from rackbank.scheduling.jobs.dependencies import waiting_for
+from rackbank.scheduling.jobs.search import search_jobs
 from rackbank.scheduling.jobs.sharing import shared, shared_addresses
 
 MASTERLESS_HEARTBEATS = 6
@@ -79,6 +80,8 @@ class JobDirectory:
         if request.job:
             entry = self.entries.get(request.job)
             return messages.JobsFound((self._current(entry),) if entry else ())
+        if request.search:
+            return self._search(request, request.search)
         count = min(request.limit, JOBS_PER_PAGE) if request.is_paged else request.limit
         summaries = (entry.summary for entry in reversed(self.entries.values()))
         if request.user or request.failed:
@@ -90,6 +93,17 @@ class JobDirectory:
         found = tuple(self._current(self.entries[job]) for *_, job in page)
         has_more = len(page) == count < request.limit
         return messages.JobsFound(found, cursor=page[-1] if has_more else None)
+
+    def _search(self, request: messages.FindJobs, search: messages.JobSearch) -> messages.JobsFound:
+        """A running job that has lost its master is searched as it is shown, which is waiting."""
+        jobs = (
+            self._current(each) if each.summary.progress.state == "running" else each.summary
+            for each in self.entries.values()
+            if request.matches(each.summary)
+        )
+        page, total = search_jobs(jobs, search)
+        found = tuple(self._current(self.entries[each.id]) for each in page)
+        return messages.JobsFound(found, total=total)
 
     def permit_election(self, request: messages.RequestElection) -> messages.ElectionPermit:
         """Permits one candidate at a time, to avoid split votes. Safety doesn't depend on this."""

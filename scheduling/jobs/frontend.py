@@ -13,6 +13,7 @@ from rackbank.scheduling.access import AccessControl
 from rackbank.scheduling.environment import MemberView, SchedulerClock
 from rackbank.scheduling.jobs import messages
 from rackbank.scheduling.jobs.messages import AbortJob, ConfirmJob, JobStatus, WatchJob
+from rackbank.scheduling.jobs.search import search_jobs
 from rackbank.scheduling.jobs.spec import ExtendedJobSpec
 from rackbank.scheduling.leases.messages import User
 from rackbank.scheduling.limits import FINISHED_JOBS_MAX
@@ -58,13 +59,19 @@ class JobFrontend:
         return describe_job(status.summary) | {"cpus": millicores / 1000, "memory": memory}
 
     def latest(self, request: local_requests.ListJobs) -> Coroutine[Json]:
-        filters = request.user, request.failed
-        find = messages.FindJobs(None, request.limit, *filters, request.is_paged, request.cursor)
+        choices = request.user, request.failed, request.is_paged, request.cursor, request.search
+        find = messages.FindJobs(None, request.limit, *choices)
         found = yield from call_root(self._clock, self._member, find, messages.JobsFound)
-        summaries = sorted(found.summaries, key=lambda each: (each.submitted_at, each.id))
+        reply: Json = {"cursor": found.cursor} if found.cursor else {}
+        if not request.search:
+            summaries = sorted(found.summaries, key=lambda each: (each.submitted_at, each.id))
+        elif found.total is not None:
+            summaries, reply = [*found.summaries], {"total": found.total, "is_partial": False}
+        else:  # The root is of release 0.5, and has sent its latest jobs.
+            summaries, total = search_jobs(filter(find.matches, found.summaries), request.search)
+            reply = {"total": total, "is_partial": len(found.summaries) >= request.limit}
         jobs = [describe_job(each) for each in summaries]
-        rest = {"cursor": found.cursor} if found.cursor else {}
-        return {"jobs": jobs, "leases": [as_dict(each) for each in found.sessions], **rest}
+        return {"jobs": jobs, "leases": [as_dict(each) for each in found.sessions], **reply}
 
     def follow(self, user: User, follow: local_requests.FollowJob) -> Coroutine[Json]:
         """A reply without the key "job" means that no replica could be reached."""

@@ -394,6 +394,19 @@ class ReplicaReview:
     """The records that have lost most of their replicas."""
 
 
+@dataclass(frozen=True, slots=True)
+class JobSearch:
+    """Which jobs to list, in what order, and which page of them. See `search.py`."""
+
+    text: Text = ""
+    service_class: Text = ""
+    state: Text = ""
+    sort: Text = ""
+    is_descending: bool = False
+    offset: Count = 0
+    count: Annotated[int, Field(ge=0, le=1000)] = 0
+
+
 @message("Find")
 class FindJobs:
     """Asks the root for one job, or for the latest jobs that pass some filters."""
@@ -406,6 +419,8 @@ class FindJobs:
     is_paged: bool = False
     """Whether the reply may stop short of the limit, and give a cursor for the rest."""
     cursor: ListCursor | None = None
+    search: JobSearch | None = None
+    """If set, this picks the jobs, and `limit` applies only to sessions."""
 
     def has_user(self, user: User) -> bool:
         return self.user in ("", user.name, str(user.uid))
@@ -422,6 +437,8 @@ class JobsFound:
     summaries: tuple[JobSummary, ...]
     sessions: tuple[SessionSummary, ...] = ()
     cursor: ListCursor | None = None
+    total: Count | None = None
+    """How many jobs match a `search`. Release 0.5 doesn't search, and gives none."""
 
 
 @message("Watch")

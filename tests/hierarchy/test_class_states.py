@@ -107,6 +107,15 @@ def test_a_class_on_one_node_is_due_only_what_it_can_use_there(others, node_min,
     assert "Run it on more nodes" in found["text"]
 
 
+def test_a_short_class_is_not_told_that_it_lacks_work():
+    policy = parse_policy(USERS, "test").with_instances(["ana", "bo"])
+    loads = {"ana": 10, "bo": 490}, {"ana": 24, "bo": 500}
+    totals = ClusterTotals(500, *loads, {"ana": (1, 0, 0, 0)}, {}, {}, nodes=16)
+    found = explain(policy, "ana", totals, "banking", RecentUse("short", 10, 24))
+    assert "of the 24.00 CPUs (4.8%) that it is due" in found.text
+    assert ("lack of work" in found.text, found.losses["demand"]) == (False, pytest.approx(226))
+
+
 def test_every_member_gives_the_same_states_and_a_parents_cap_holds_its_users():
     policy = '[classes.lab]\nmax = 4\n[classes."lab/{user}"]\n[classes.web]\n[classes.spare]'
     cluster = settled(racks(2, 2), policy=policy)

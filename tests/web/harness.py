@@ -48,7 +48,9 @@ class SimulatedAgent:
             stranger, replies = User(STRANGER_ID, STRANGER_ID), []
             listing = USER_REQUESTS.validate(request, fields)
             self.cluster.schedulers.request(self.name, listing, replies.append, stranger)
-            self.cluster.seconds_until(lambda: replies)
+            deadline = self.cluster.now + 120
+            while not replies and self.cluster.now < deadline:  # So polls hardly move the clock.
+                self.cluster.world.clock.run_until(self.cluster.now + 0.01)
             (reply,) = replies
         else:
             reply = self.cluster.ask(self.name, LOCAL_REQUESTS.validate(request, fields))

@@ -1,7 +1,11 @@
 """A made-up cluster of 1,000 busy users on 5,000 nodes, to put behind the HTTP service."""
 
 from dataclasses import replace
+from functools import partial
 
+import trio
+
+from rackbank.agents.computing import compute_aside
 from rackbank.banking.reports import UsageReport
 from rackbank.banking.root import BudgetController
 from rackbank.common.rpc import ErrorReply
@@ -52,7 +56,26 @@ class ManyTenants(SimulatedAgent):
         )
         self._encoded = {}
 
+    async def ask(self, request, /, **fields):
+        """As in an agent, other tasks run between replies, and a `Computation` has a thread."""
+        self.asked.append(request)
+        if not (coroutine := self._start(request, fields)):
+            return super().answer(request, **fields)
+        result = None
+        try:
+            while True:
+                step = coroutine.send(result)
+                is_batch = isinstance(step, list)
+                result = [await self._take(e) for e in step] if is_batch else await self._take(step)
+        except StopIteration as stop:
+            if isinstance(stop.value, ErrorReply):
+                raise stop.value.as_error() from None
+            return stop.value.data | {"asked": {"name": self.name}}
+
     def answer(self, request, **fields):
+        return trio.run(partial(self.ask, request, **fields))
+
+    def _start(self, request, fields):
         view, documents = self.health.member._view, self.health.member.documents
         queries = {
             "GetShares": (shares.get_shares, view, documents),
@@ -64,21 +87,14 @@ class ManyTenants(SimulatedAgent):
             "GetUsers": (users.get_users, view),
         }
         if request not in queries:
-            return super().answer(request, **fields)
+            return None
         query, *parts = queries[request]
-        coroutine, result = query(*parts, getattr(local, request)(**fields)), None
-        try:
-            while True:
-                step = coroutine.send(result)
-                result = [*map(self._take, step)] if isinstance(step, list) else self._take(step)
-        except StopIteration as stop:
-            if isinstance(stop.value, ErrorReply):
-                raise stop.value.as_error() from None
-            return stop.value.data | {"asked": {"name": self.name}}
+        return query(*parts, getattr(local, request)(**fields))
 
-    def _take(self, step):
+    async def _take(self, step):
         if isinstance(step, Computation):
-            return step.function()
+            return await compute_aside(step.function)
+        await trio.lowlevel.checkpoint()
         if step.request not in self._encoded:
             self._encoded[step.request] = REPLIES.encode(self._reply(step.address, step.request))
         return REPLIES.decode(self._encoded[step.request])

@@ -20,24 +20,26 @@ from tests.web.harness import running, service_for
 
 PICTURE = Path(__file__).parents[2] / "docs/charts/page.png"
 STEPS, STEP_S = 30, 2
-HEIGHT, WIDTH, GAP = 1050, 1240, 16
+HEIGHT, WIDTH, GAP = 1040, 1240, 16
 USERS = {
     "bio": "abe bea cal dot eli fay gus hal ida jo kim lev mia ned ola pia raj sam tia uma",
     "chem": "ali ben cat dan ed flo gil hana ivo jan kai lia max nia oz pat",
     "k8s": "team-api team-data team-ml team-search",
 }
+CROWDING = {"bio/di": 12, "bio/raj": 20}
+"""These users want so many CPUs each of `r2n1`, where Ana is too."""
 
 
 def start_users(cluster, rng):
     cluster.demand("bio/bo", 32)
-    for parent, names in USERS.items():
-        for name in names.split():
-            for node in rng.sample(sorted(cluster.hosts), 2):
-                cluster.demand(f"{parent}/{name}", rng.uniform(0.2, 1.3), node)
-    for name in ("bio/fay", "bio/raj", "k8s/team-ml"):
-        cluster.demand(name, 32, "r2n1")
-    for name in ("chem/dan", "chem/lia", "chem/oz"):
-        cluster.demand(name, 6, "r3n[1-2]")
+    others = sorted(cluster.hosts.keys() - {"r2n1"})
+    for name in (f"{parent}/{each}" for parent, names in USERS.items() for each in names.split()):
+        for node in () if name in CROWDING else rng.sample(others, 2):
+            cluster.demand(name, rng.uniform(0.2, 1.3), node)
+    cluster.demand("k8s/team-ml", 6, "r4n[1-4]")
+    cluster.demand("bio/di", 0)
+    for name, cpus in {"chem/dan": 6, "chem/lia": 2.5}.items():
+        cluster.demand(name, cpus, "r3n[1-2]")
 
 
 def main():
@@ -45,7 +47,9 @@ def main():
     cluster = source.cluster
     start_users(cluster, rng)
     for step in range(STEPS):
-        cluster.demand("bio/ana", 5 + 3 * math.sin(step / 3) if step < 12 else 0, "r4n[1-4]")
+        cluster.demand("bio/ana", 24 + 3 * math.sin(step / 2) * (step < STEPS / 3), "r2n1")
+        for name, cpus in CROWDING.items() if step == STEPS // 3 else ():
+            cluster.demand(name, cpus, "r2n1")
         cluster.sleep(STEP_S)
         past.append(source.answer("GetShares"))
 

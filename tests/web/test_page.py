@@ -6,12 +6,12 @@ from urllib.parse import urlencode
 import pytest
 from playwright.sync_api import expect
 
-from rackbank.agents.web import work_routes
 from tests.scheduling.cluster import need
 from tests.simulated import racks, settled
 from tests.web.browser import DESKTOP, fact, names, show
 from tests.web.campus import ANA, Campus, serving
-from tests.web.harness import ODD, LargeCluster, SimulatedAgent
+from tests.web.harness import ODD, LargeCluster, SimulatedAgent, running, service_for
+from tests.web.many_tenants import ManyTenants
 
 pytestmark = [pytest.mark.slow, pytest.mark.needs("chromium")]
 
@@ -26,6 +26,9 @@ def test_the_first_screen_names_who_is_short_capped_and_hogging(page, campus):
         ["2 short of their due", "1 held by a cap", "1 hogging"]
     )
     assert sorted(page.locator("#short li a").all_inner_texts()) == ["bio/ana", "bio/di"]
+    expect(page.locator("#short li").first).to_have_text(re.compile(r"[34]\d%of its due"))
+    satisfied = page.locator("#classes tr", has_text="k8s/team-web")
+    expect(satisfied.locator(".gauge")).to_have_text(re.compile(r"(9\d|10\d)%"))
     expect(page.locator("#capped li")).to_have_text(re.compile("chem/cy3[78]%of demand"))
     expect(page.locator("#hogging li a")).to_have_text(["bio/bo"])
     expect(fact(page, "Members")).to_have_text("71 dead")
@@ -57,7 +60,7 @@ def test_a_thousand_tenants_are_counted_sorted_and_paged(page):
         expect(names(page, "classes").first).to_have_text("u999")
 
 
-@pytest.mark.parametrize("choices", ["", "view=users"])
+@pytest.mark.parametrize("choices", ["", "view=users", "view=jobs"])
 def test_every_column_sorts_both_ways(page, campus, choices):
     show(page, campus.server, choices)
     for column, heading in enumerate(page.locator("thead th").all(), 1):
@@ -66,7 +69,7 @@ def test_every_column_sorts_both_ways(page, campus, choices):
             expect(heading).to_have_attribute("aria-sort", direction)
             expect(page.locator("main")).to_have_attribute("aria-busy", "false")
             texts = page.locator(f"tbody tr > :nth-child({column})").all_text_contents()
-            if heading.text_content() not in ("State", "Memory"):
+            if heading.text_content() not in ("State", "Memory", "Done", "Age", "Why"):
                 values = [number_in(t) if is_figure(heading) else t for t in texts if t]
                 assert values == sorted(values, reverse=direction == "descending"), texts
 
@@ -98,7 +101,8 @@ def test_a_user_has_a_view_of_their_own(page, campus):
         page.get_by_role("link", name=span).click()
         expect(page.locator("#history .note")).to_contain_text(f"in the last {span.lower()}")
         for line in ("usage", "due"):
-            assert page.locator(f"path.{line}").get_attribute("d").count("M") == stretches
+            drawn = re.compile(f"^(M[^M]+){{{stretches}}}$")
+            expect(page.locator(f"path.{line}")).to_have_attribute("d", drawn)
 
 
 def test_a_namespace_a_cap_a_parent_and_an_idle_user(page, campus):
@@ -147,10 +151,13 @@ def test_jobs_show_progress_why_they_wait_and_which_tasks_failed(page, campus):
     expect(page.locator(".why")).not_to_contain_text("idle")
 
 
-def test_a_list_of_jobs_that_leaves_some_out_says_so(page, campus, monkeypatch):
-    monkeypatch.setattr(work_routes, "LISTED_MAX", 1)
-    show(page, campus.server, "view=jobs&state=failed")
-    expect(page.locator("#jobs")).to_contain_text("the oldest are left out")
+def test_users_are_listed_on_a_cluster_too_large_to_read_every_node(page):
+    with running(*service_for(ManyTenants(users_per_lab=3))) as server:
+        show(page, server, "view=users&sort=-usage")
+        expect(names(page, "users").first).to_have_text("user0x2")
+        expect(page.locator(".pager span")).to_have_text("1 to 50 of 60")
+        page.get_by_role("link", name="user0x2", exact=True).click()
+        expect(page.locator("h1")).to_have_text("user0x2")
 
 
 def test_a_link_to_a_rack_leads_back_to_the_map(page, campus):

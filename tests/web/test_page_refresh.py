@@ -97,7 +97,9 @@ def test_a_mark_is_steady_under_noise_and_agrees_with_its_text(page):
                 source.cluster.run(1)
             wait_for_answers(page, 1, re.compile(r"/page/class\?"))
         assert page.evaluate("[...seen]") == ["short"]
-        expect(page.locator(".why")).to_contain_text("busy on only one node")
+        with source.lock:
+            source.cluster.run(6)
+        expect(page.locator(".why")).to_contain_text("that it is due, because")
 
 
 def test_a_class_on_every_node_is_not_told_to_run_on_more(page):

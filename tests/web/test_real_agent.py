@@ -52,13 +52,16 @@ def test_the_api_answers_as_the_commands_do(up, tmp_path):
     assert eventually(used_s) <= loads.used_s()["web"] + 0.1
     eventually(lambda: fetch(port, "/page/series?class=web").data["times"])
     assert eventually(lambda: api("jobs").get("enabled"))
-    assert [api(kind)[kind] for kind in ("leases", "vms")] == [[], []]
-    assert fetch(port, "/api/v1/jobs?id=nosuchjob1").status == 404
+    eventually(lambda: [api(kind).get(kind) for kind in ("leases", "vms")] == [[], []])
+    eventually(lambda: fetch(port, "/api/v1/jobs?id=nosuchjob1").status == 404)
     eventually(lambda: fetch(port, "/page/history?class=web").data.get("cpu_hours"))
-    (node,) = eventually(lambda: fetch(port, "/page/work?class=web").data.get("nodes"))
-    assert node["name"] == "r2n1"
 
-    assert 'rackbank_cluster_classes{state="idle"}' in fetch(port, "/metrics/cluster").text
+    def nodes_of_web():
+        return [each["name"] for each in fetch(port, "/page/work?class=web").data.get("nodes", ())]
+
+    eventually(lambda: nodes_of_web() == ["r2n1"])
+    idle = 'rackbank_cluster_classes{state="idle"}'
+    eventually(lambda: idle in fetch(port, "/metrics/cluster").text)
     eventually(lambda: fetch(port, "/health/ready").status == 200)
 
 

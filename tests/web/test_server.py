@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import re
 import socket
 
 import pytest
@@ -107,6 +108,12 @@ def test_a_bad_request_gets_its_status_and_a_remedy(port, monkeypatch, request_l
     assert (reply.status, words in reply.data["error"]) == (status, True), reply.text
 
 
+def test_the_page_is_four_files_and_its_script_imports_nothing(port):
+    files = set(re.findall(r'(?:href|src)="([^"]+)"', fetch(port, "/").text))
+    assert [fetch(port, f"/{name}").status for name in files] == [200] * 3
+    assert not re.findall(r"^(?:import|export)\b.*", fetch(port, "/page/script.js").text, re.M)
+
+
 def test_health_follows_the_member(source, port, monkeypatch):
     monkeypatch.setattr(daemon_health, "STALLED_S_MIN", 1e6)
 
@@ -200,7 +207,7 @@ class CostlyHandler:
 async def test_many_readers_share_one_response_which_is_cached_longer_if_it_cost_more(
     monkeypatch, autojump_clock
 ):
-    kept, make = routes.ResponseCache(), CostlyHandler(monkeypatch, 0.4)
+    kept, make = routes.ResponseCache(), CostlyHandler(monkeypatch, 0.2)
     async with trio.open_nursery() as nursery:
         for _ in range(50):
             nursery.start_soon(kept.get, "status", "walks", make)

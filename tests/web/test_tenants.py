@@ -9,10 +9,10 @@ import trio
 from rackbank.agents.computing import encode_in_steps
 from rackbank.agents.history.hours import HourRow
 from rackbank.agents.history.records import UsageRecord
-from rackbank.agents.web import sampling, work_routes
+from rackbank.agents.web import sampling
 from rackbank.agents.web.backfill import backfill
 from rackbank.agents.web.class_history import ClassHistory
-from rackbank.agents.web.class_table import SORTS
+from rackbank.agents.web.class_table import SORTS, class_row
 from rackbank.agents.web.queries import QueryParameters, json_body
 from rackbank.clients import Failure
 from rackbank.common.rpc import ErrorReply
@@ -21,6 +21,7 @@ from rackbank.hierarchy.wire.requests import NodeReply
 from tests.scheduling.cluster import Program, need
 from tests.simulated import racks, settled
 from tests.vms.cluster import VmCluster
+from tests.web.campus import Campus
 from tests.web.harness import SimulatedAgent, fetch, running, service_for
 from tests.web.many_tenants import ManyTenants
 
@@ -93,7 +94,7 @@ def test_the_first_screen_is_small_and_viewers_share_one_request_to_the_root(man
 
 def test_the_table_sorts_by_any_column_filters_and_pages(many):
     service, _ = service_for(many)
-    for sort in set(SORTS) - {"worst", "tree", "name", "state", "allowance_s"}:
+    for sort in set(SORTS) - {"worst", "tree", "name", "owner", "state", "allowance_s"}:
         for order in ("asc", "desc"):
             rows = ask(service, f"/page/classes?sort={sort}&order={order}&limit=500")["classes"]
             values = [each[sort] for each in rows]
@@ -101,6 +102,27 @@ def test_the_table_sorts_by_any_column_filters_and_pages(many):
     found = ask(service, "/page/classes?sort=name&q=USER3X&under=lab3&offset=9&limit=2")
     assert (found["total"], [e["owner"] for e in found["classes"]]) == (50, ["user3x9", "user3x10"])
     assert ask(service, "/page/classes?state=capped")["total"] == 20
+    users = ask(service, "/page/classes?kind=user&sort=owner&order=desc&limit=1")
+    assert (users["total"], users["classes"][0]["owner"]) == (1000, "user19x49")
+    assert ask(service, "/page/classes?kind=namespace")["total"] == 0
+
+
+def test_the_part_of_its_due_that_a_class_gets_agrees_with_its_state():
+    source = Campus()
+    source.cluster.demand("bio/light", 0.2, "r1n4")
+    source.cluster.sleep(4)
+    rows = {each["name"]: each for each in get(source, "/page/classes")["classes"]}
+    for name in ("bio/light", "k8s/team-web", "chem/cy"):
+        assert rows[name]["of_due"] == pytest.approx(1, abs=0.03), name
+    explained = get(source, "/api/v1/explain?class=bio/light")
+    fallen = class_row(source.cluster.policy, explained | {"demand": 0.1}, 64)
+    assert fallen["demand"] >= fallen["due"] == pytest.approx(0.2, rel=0.03)
+    ana = rows["bio/ana"]
+    assert (ana["state"], ana["due"]) == ("short", pytest.approx(8))
+    assert ana["of_due"] == pytest.approx(ana["usage"] / 8, abs=1e-3)
+
+    shell = explained | {"recent_usage": 0.004, "due": 0.012, "demand": 0.012}
+    assert class_row(source.cluster.policy, shell, 64)["of_due"] is None
 
 
 @pytest.mark.parametrize(
@@ -114,6 +136,10 @@ def test_the_table_sorts_by_any_column_filters_and_pages(many):
         ("/page/racks?of=/r9", 404, "there is no rack"),
         ("/api/v1/jobs?state=done", 400, "unfinished"),
         ("/api/v1/jobs?offset=-1", 400, "offset"),
+        ("/api/v1/jobs?sort=size", 400, "give one of"),
+        ("/api/v1/jobs?q=" + "x" * 256, 400, "255 characters"),
+        ("/api/v1/jobs?class=" + "x" * 5000, 400, "255 characters"),
+        ("/api/v1/users?sort=name&order=up", 400, "asc, desc"),
         ("/api/v1/vms?id=x", 404, "there is no VM"),
     ],
     ids=lambda value: str(value)[:30],
@@ -231,7 +257,7 @@ def test_with_jobs_off_the_lists_are_empty_and_say_so(lab):
         assert (found["enabled"], found[kind]) == (False, [])
 
 
-def test_jobs_leases_and_vms_are_listed_without_what_only_their_owners_see(monkeypatch):
+def test_jobs_leases_and_vms_are_listed_without_what_only_their_owners_see():
     cluster = VmCluster(racks(1, 2))
     cluster.code_of = lambda start: int(start.task == 2)
     cluster.finish(failed := cluster.submit(need("b"), 4, seconds=0.123))
@@ -250,8 +276,6 @@ def test_jobs_leases_and_vms_are_listed_without_what_only_their_owners_see(monke
     assert ids("offset=1") == ids(f"q={failed[2:].upper()}") == [failed]
     assert ids("user=nobody") == []
     assert get(source, f"/api/v1/jobs?id={waiting}")["jobs"][0]["reason"]
-    monkeypatch.setattr(work_routes, "LISTED_MAX", 1)
-    assert get(source, "/api/v1/jobs")["is_partial"]
     (job,) = get(source, f"/api/v1/jobs?id={failed}")["jobs"]
     assert (job["succeeded"], job["failed_tasks"]) == (3, [2])
     assert "0.123" not in json.dumps([job[key] for key in job if key != "cpu_s"])

@@ -45,18 +45,26 @@ const COLUMNS = [
 const otherSpelling = ({ name, owner }) =>
   owner && !name.includes(owner) && h("small", {}, marked(owner, filterText()));
 
-// The feed of the classes beneath a parent, or of all.
-export function classesFeed(under) {
-  const listing = { ...listingOf(COLUMNS, ORDER), q: filterText(), state: chosenFrom("state", STATES) };
-  return feed("page/classes", { under }, { everyS: 3, listing });
+const OWNER_COLUMNS = [
+  { id: "owner", label: "User", isText: true, show: (name, row) => link({ user: row.owner }, name) },
+  ...COLUMNS,
+];
+
+// The feed of the classes `under` a parent, or of those that are made for a `kind` of owner, or of all.
+export function classesFeed({ under, kind } = {}) {
+  const order = listingOf(kind ? OWNER_COLUMNS : COLUMNS, ORDER);
+  const listing = { ...order, q: filterText(), state: chosenFrom("state", STATES) };
+  return feed("page/classes", { under, kind }, { everyS: 4, listing });
 }
 
 export const classTools = () => [tabs("State", "state", STATES), filterBox("Find a class or user")];
 
-export function classTable(answer) {
+export const userTable = (answer) => classTable(answer, OWNER_COLUMNS);
+
+export function classTable(answer, every = COLUMNS) {
   const { classes: rows, total } = answer;
-  const { sort } = listingOf(COLUMNS, ORDER);
-  const columns = COLUMNS.filter(({ id, isOf }) => !isOf || id === sort || rows.some((row) => isOf(row, answer)));
+  const { sort } = listingOf(every, ORDER);
+  const columns = every.filter(({ id, isOf }) => !isOf || id === sort || rows.some((row) => isOf(row, answer)));
   const name = filterText();
   const empty = name
     ? [

@@ -3,9 +3,9 @@
 import { feed } from "./feed.js";
 import { moment } from "./format.js";
 import { card, note, title } from "./parts.js";
-import { filterBox, filterText, table } from "./table.js";
+import { filterBox, filterText, listingOf, table } from "./table.js";
 
-const EVENTS_MAX = 500;
+const ORDER = "-time";
 
 const COLUMNS = [
   { id: "time", label: "Time", style: "time", show: (time) => (time ? moment(time) : "Undated") },
@@ -15,26 +15,18 @@ const COLUMNS = [
 ];
 
 export function eventsView() {
-  const log = feed("api/v1/events", { limit: EVENTS_MAX }, { everyS: 6 });
-  const filter = filterText().toLowerCase();
-  const matches = ({ kind, text, by }) => [kind, text, by].some((each) => each?.toLowerCase().includes(filter));
+  const listing = { ...listingOf(COLUMNS, ORDER), q: filterText() };
+  const log = feed("page/events", {}, { everyS: 6, listing });
   const keyOf = ({ time, kind, text, by }) => [time, kind, text, by].join();
-  const empty = filter ? "None matches." : "None yet.";
+  const empty = listing.q ? "None matches." : "None yet.";
   return [
     title([], "Events"),
     card(
-      { id: "events", title: `The latest ${EVENTS_MAX}`, tools: filterBox("Find an event"), wide: true },
+      { id: "events", title: "What has happened", tools: filterBox("Find an event"), wide: true },
       log,
-      ({ events, whole }) => [
+      ({ events: rows, total, whole }) => [
         !whole && note("The root didn't answer, so these are only this member's."),
-        table({
-          label: "events",
-          columns: COLUMNS,
-          rows: events.filter(matches).reverse(),
-          keyOf,
-          order: "-time",
-          empty,
-        }),
+        table({ label: "events", columns: COLUMNS, rows, total, keyOf, order: ORDER, empty }),
       ],
     ),
   ];

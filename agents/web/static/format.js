@@ -33,9 +33,10 @@ export function cpuTime(seconds) {
 
 export const since = (time) => duration(Date.now() / 1000 - time);
 
+// A browser's first such format takes long to make, and the first screen needs none.
 const dated = (options) => {
-  const format = new Intl.DateTimeFormat("en-GB", options);
-  return (time) => format.format(time * 1000);
+  let format;
+  return (time) => (format ??= new Intl.DateTimeFormat("en-GB", options)).format(time * 1000);
 };
 export const clock = dated({ timeStyle: "medium" });
 export const minute = dated({ timeStyle: "short" });
@@ -44,7 +45,8 @@ const date = dated({ dateStyle: "medium" });
 export const moment = (time) =>
   date(time) === date(Date.now() / 1000) ? clock(time) : `${date(time)}, ${clock(time)}`;
 
-export const inNaturalOrder = new Intl.Collator("en", { numeric: true }).compare;
+let collator;
+export const inNaturalOrder = (a, b) => (collator ??= new Intl.Collator("en", { numeric: true })).compare(a, b);
 export const parentOf = (path) => path.slice(0, Math.max(0, path.lastIndexOf("/")));
 export const lastOf = (path) => path.slice(path.lastIndexOf("/") + 1);
 export const isWithin = (name, ancestor) => name === ancestor || name.startsWith(`${ancestor}/`);

@@ -73,13 +73,13 @@ function panels(name, whose) {
   if (!standing.data) return absence(standing);
   const work = feed("page/work", { class: name }, { everyS: 15 });
   const everywhere = link({ view: "nodes", class: name }, "On the map");
+  const within = { id: "classes", title: "Classes within", tools: classTools(), wide: true };
   return [
     card({ id: "standing", title: "Now" }, standing, (row) => now(row, work.data)),
     history(name),
-    !standing.data.leaf &&
-      card({ id: "classes", title: "Classes within", tools: classTools(), wide: true }, classesFeed(name), classTable),
+    !standing.data.leaf && card(within, classesFeed({ under: name }), classTable),
     card({ id: "nodes", title: "Nodes", tools: everywhere }, work, nodes),
-    card({ id: "commands", title: "Commands" }, work, ({ commands }) => commandTable(commands)),
+    card({ id: "commands", title: "Busiest commands" }, work, ({ commands }) => commandTable(commands)),
     workOf(whose),
   ];
 }
@@ -103,8 +103,7 @@ function now(row, work) {
       ["Left of the cap", left],
       ["Memory", work?.memory != null && bytes(work.memory)],
       ["Memory limit", row.node_memory_max && `${row.node_memory_max} on each node`],
-      ["Leases held", row.running > 0 && amount(row.running)],
-      ["Leases waiting", row.waiting > 0 && amount(row.waiting)],
+      ["Tasks and leases", row.running + row.waiting > 0 && `${amount(row.running)} run, ${amount(row.waiting)} wait`],
     ),
   ];
 }

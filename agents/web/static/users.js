@@ -1,12 +1,13 @@
 // Who is running what, as `rackbank top --by user` has it.
 
 import { chosen } from "./address.js";
+import { classesFeed, classTools, userTable } from "./classes.js";
 import { feed } from "./feed.js";
 import { amount, bytes } from "./format.js";
 import { card, facts, link, marked, note, title } from "./parts.js";
-import { filterBox, filterText, table } from "./table.js";
+import { filterBox, filterText, listingOf, table } from "./table.js";
 
-const ROWS_MAX = 1000;
+const ORDER = "-usage";
 const HIDDEN = "(hidden)";
 
 export const CLASS_COLUMN = {
@@ -48,25 +49,37 @@ const COMMAND_COLUMNS = [
 ];
 
 export function usersView() {
-  const rack = chosen("rack");
-  const users = feed("api/v1/users", { of: rack }, { everyS: 10, listing: { q: filterText(), limit: ROWS_MAX } });
-  const name = filterText();
+  const [rack, name] = [chosen("rack"), filterText()];
+  const listing = { ...listingOf(USER_COLUMNS, ORDER), q: name };
+  const users = feed("api/v1/users", { of: rack }, { everyS: 10, listing });
+  if (users.refusal && !rack) return [title([], "Users"), ownClasses()];
   const empty = name
     ? ["No user with processes matches. See ", link({ user: name }, "user ", marked(name)), "."]
     : "No user has processes.";
   return [
     rack ? title([link({ view: "users" }, "All users")], `Users in ${rack}`) : title([], "Users"),
-    users.refusal && note("Each rack under ", link({ view: "nodes" }, "Nodes"), " has a list of its own users."),
     card(
       { id: "users", title: "Who is running what", tools: filterBox("Find a user"), wide: true },
       users,
       ({ users: rows, total, unanswered }) => [
-        table({ label: "users", columns: USER_COLUMNS, rows, keyOf: (row) => row.name, order: "-usage", empty }),
-        total > rows.length && note(`These are the busiest of ${amount(total)}. The filter finds the others.`),
+        table({ label: "users", columns: USER_COLUMNS, rows, total, keyOf: (row) => row.name, order: ORDER, empty }),
         unanswered.length > 0 && note(`No answer came from ${unanswered.join(", ")}.`),
       ],
     ),
   ];
+}
+
+// A cluster can have too many nodes to read the processes of all. The root still sums each user's class.
+function ownClasses() {
+  const heading = { id: "users", title: "Users with a class of their own", tools: classTools(), wide: true };
+  return card(heading, classesFeed({ kind: "user" }), (answer) => [
+    userTable(answer),
+    note(
+      "Choose a user for their commands and memory. Each rack under ",
+      link({ view: "nodes" }, "Nodes"),
+      " also lists the users who share a class.",
+    ),
+  ]);
 }
 
 export function commandTable(rows) {
@@ -79,7 +92,7 @@ export function commandTable(rows) {
     columns,
     rows,
     keyOf,
-    order: "-usage",
+    order: ORDER,
     prefix: "command-",
     empty: "No command is running.",
   });

@@ -5,17 +5,15 @@ import { h } from "./dom.js";
 import { feed } from "./feed.js";
 import { amount, bytes, count, cpuTime, duration, moment, since } from "./format.js";
 import { absence, badge, bar, card, facts, link, marked, note, tabs, title, withCode } from "./parts.js";
-import { filterBox, filterText, table } from "./table.js";
+import { filterBox, filterText, listingOf, table } from "./table.js";
 import { CLASS_COLUMN, USER_COLUMN } from "./users.js";
 
-const ROWS_MAX = 1000;
-const OWN_ROWS_MAX = 200;
 const JOBS_ARE_OFF = "Jobs are off in this cluster. `enabled = true` under `[jobs]` in the policy turns them on.";
 
 const STATE = { id: "state", label: "State", isText: true, style: "state", show: (_, row) => badge(row.state) };
 const NODE = { id: "node", label: "Node", isText: true };
 const MEMORY = { id: "memory", label: "Memory", show: bytes };
-const WHY = { id: "why", label: "Why", isText: true, style: "long", value: (row) => row.reason || row.failure };
+const WHY = { id: "reason", label: "Why", isText: true, style: "long", value: (row) => row.reason || row.failure };
 const nameOf = (one) => ({
   id: "name",
   label: "Name",
@@ -104,8 +102,8 @@ const KINDS = {
 };
 
 export function listView(kind) {
-  const { name, heading, states } = KINDS[kind];
-  const listing = { q: filterText(), state: states && chosenFrom("state", states), limit: ROWS_MAX };
+  const { name, heading, states, columns } = KINDS[kind];
+  const listing = { ...listingOf(columns, ""), q: filterText(), state: states && chosenFrom("state", states) };
   const tools = [states && tabs("State", "state", states), filterBox("Find by name, ID or user")];
   const empty = listing.q || listing.state ? "None matches." : "There are none.";
   const all = feed(`api/v1/${kind}`, {}, { everyS: 4, listing });
@@ -118,7 +116,8 @@ export function listView(kind) {
 // The jobs, leases and VMs of a user or a class. A kind that it has none of is left out.
 export function workOf(whose) {
   return Object.keys(KINDS).map((kind) => {
-    const own = feed(`api/v1/${kind}`, { ...whose, limit: OWN_ROWS_MAX }, { everyS: 20 });
+    const listing = listingOf(KINDS[kind].columns, "", `${kind}-`);
+    const own = feed(`api/v1/${kind}`, whose, { everyS: 20, listing });
     return (
       own.data?.total > 0 &&
       card({ id: kind, title: KINDS[kind].name, wide: true }, own, (answer) => list(kind, answer, `${kind}-`))
@@ -128,15 +127,10 @@ export function workOf(whose) {
 
 function list(kind, { enabled, total, is_partial: isPartial, [kind]: rows }, prefix, empty) {
   if (!enabled) return note(withCode(JOBS_ARE_OFF));
+  const { name: label, columns } = KINDS[kind];
   return [
-    table({ label: KINDS[kind].name, columns: KINDS[kind].columns, rows, keyOf: (row) => row.id, prefix, empty }),
-    total > rows.length &&
-      note(
-        `These are ${amount(rows.length)} of ${amount(total)}. The filter in `,
-        link({ view: kind }, KINDS[kind].name),
-        " finds the others.",
-      ),
-    isPartial && note("There are too many to search them all, so the oldest are left out. A user's view has theirs."),
+    table({ label, columns, rows, total, keyOf: (row) => row.id, prefix, empty }),
+    isPartial && note("The root runs an earlier release, so only the latest jobs were searched."),
   ];
 }
 
