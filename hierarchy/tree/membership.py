@@ -27,6 +27,10 @@ from rackbank.hierarchy.wire import messages as wire
 from rackbank.hierarchy.wire.requests import MemberListCopy
 from rackbank.topology.location import common_depth, domains
 
+OUTDATED_GRANTS_MAX = 20
+"""A root that still lacks a child's policy after this many grants can't read it."""
+CLAIM_PERIODS = 6
+
 
 @dataclass(eq=False)
 class Membership:
@@ -58,6 +62,7 @@ class Membership:
         """The classes' past use, if this member is the root, or has been it or its successor."""
         self._resignation = "", -math.inf
         """The last manager that resigned a seat which this member then took, and when."""
+        self._claim_ends_at = -math.inf
         self.joins_received = 0
 
     @property
@@ -72,6 +77,8 @@ class Membership:
         """A member that hears nobody claims no members, since it couldn't hear that it had won."""
         seat = self.seats.get(self.top)
         term, members = (seat.term, seat.children.members()) if seat else (0, 1)
+        if self.top == 0 and self._clock.now < self._claim_ends_at:  # See `_replace_root`.
+            members = wire.COUNT_MAX
         silence_s = self._clock.now - self._clock.received_at
         period_s = self.settings.timing.link_period_s(True) * self.pace.slowest
         hears = silence_s < LOST_PERIODS * period_s
@@ -112,6 +119,8 @@ class Membership:
         if self.uplink and now >= self.uplink.lost_at:
             self._outbox.log("manager_silent", warning=True, manager=self.uplink.address)
             self._start_failover(self.uplink.address, resigned=False)
+        elif self.uplink and self.uplink.outdated_grants > OUTDATED_GRANTS_MAX:
+            self._replace_root(self.uplink.address)
         elif self.uplink:
             self.uplink.on_timer()
         elif self.search and now >= self.search.wake_at:
@@ -147,7 +156,14 @@ class Membership:
         if sender == self.settings.address:
             return grant.depth >= self.top
         uplink = self._uplink_to(sender)
-        return uplink is not None and grant.depth == self.top - 1 and uplink.accepts(grant)
+        if uplink is None or grant.depth != self.top - 1:
+            return False
+        is_outdated = grant.document_versions[:1] < self._documents.versions[:1]
+        if not (is_outdated and sender == self.manager_of(0)):
+            uplink.outdated_grants = 0
+        elif not (grant.span and grant.span[1]):  # The parts of a large grant count once.
+            uplink.outdated_grants += 1
+        return uplink.accepts(grant)
 
     def on_ancestors(self, sender: str, message: wire.AncestorManagers) -> None:
         if not self._uplink_to(sender):
@@ -251,6 +267,21 @@ class Membership:
         """Gives this seat, and the seats above it, to their successors, and joins as a child."""
         self._resign(seat.depth)
         self._start_failover(self.settings.address, resigned=True)
+
+    def _replace_root(self, root: str) -> None:
+        """Takes over from a root that divides the cluster by an old policy, and tells it so.
+
+        The root yields only to a larger tree, so for a while this member claims the largest. If
+        the root hears none of that, this member loses the merge, joins again, and tries once more.
+        """
+        self._outbox.log("root_outdated", warning=True, root=root)
+        self.uplink = None
+        self._take_seats(0)
+        self.pace.above = self.pace.patience = 1
+        claim_s = CLAIM_PERIODS * self.settings.period_s * self.pace.slowest
+        self._claim_ends_at = self._clock.now + claim_s
+        probe = wire.Probe(self.settings.address, self.candidacy(), heard=True, pace=self.pace.own)
+        self._outbox.send(root, probe)
 
     def _resign(self, depth: int) -> None:
         """Gives up the link upward, and the seats from the top down to this depth.

@@ -45,6 +45,8 @@ class Uplink:
         self._sent_at: float | None = None
         """None for a report that was sent twice, since a grant may answer either copy."""
         self._round_trips: tuple[float, ...] = ()
+        self.outdated_grants = 0
+        """How many grants in a row have shown the manager to have an earlier policy."""
         self.renew()
 
     @property

@@ -4,6 +4,7 @@ from functools import partial
 import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
+from rackbank.common.errors import BadInput
 from rackbank.common.rpc import ErrorReply
 from rackbank.hierarchy.wire.local import Publish
 from rackbank.hierarchy.wire.requests import Done, StoreDocument
@@ -99,3 +100,22 @@ def test_only_what_the_operator_signed_is_obeyed(way_in):
         assert isinstance(cluster.ask("r1n1", way_in(forged)), ErrorReply)
     assert leaves(cluster) == {("a", "b", "c")}
     assert cluster.ask("r1n1", StoreDocument(genuine)) == Done()
+
+
+@pytest.mark.parametrize("layout", [racks(1, 5), racks(2, 3), racks(4, 2)])
+def test_a_root_that_cant_read_the_policy_is_replaced_once(layout):
+    def refuse(_document):
+        raise BadInput("this release doesn't know that key")
+
+    cluster = Simulated(layout)
+    cluster.run(12)
+    old_root = cluster.manager("/")
+    cluster.documents(old_root).add = refuse
+    for name in set(cluster.running()) - {old_root}:
+        cluster.documents(name).add(cluster.members.sign("policy", 2, NEW))
+    cluster.run(40)
+    cluster.assert_one_tree()
+    assert cluster.manager("/") != old_root
+    term = cluster.term("/")
+    cluster.run(60)
+    assert cluster.term("/") == term

@@ -73,9 +73,9 @@ def test_an_old_member_keeps_the_old_policy_and_is_named(tmp_path):
         job = cli.run("submit", "--class=bio", "--only=n3", "true").strip()
         eventually(lambda: "refused by n3" in cli.run("jobs", job))
 
-        cluster.nodes["n1"].stop()  # The old member is next in line for the root's seat.
-        eventually(lambda: managers().get("/") == "n3")
-        assert class_on("n2") == "bio"
+        cluster.nodes["n1"].stop()  # The old member takes the root's seat, but can't keep it.
+        eventually(lambda: managers().get("/") == "n2", seconds=60)
+        assert class_on("n2") == "bio/root"
         cluster.nodes["n1"].start()
         wait_for_one_tree(cluster, cli)
 
