@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 import shutil
 import sys
@@ -26,6 +27,17 @@ if hypothesis.settings().derandomize:
     # Hypothesis also draws constants from whichever of our modules are loaded. The examples would
     # then depend on which tests ran before, and no setting turns that off.
     providers._get_local_constants = providers.Constants
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Collecting makes a million objects that stay, and each pass over them takes half a second."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @functools.cache

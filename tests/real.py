@@ -1,6 +1,8 @@
 """Runs the real command, as a user would."""
 
+import contextlib
 import errno
+import io
 import itertools
 import json
 import os
@@ -10,11 +12,12 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
 
-from rackbank.clients import Cluster, Failure
+from rackbank.clients import Cluster, Failure, cli
 from rackbank.topology.location import domains
 
 COMMAND = [sys.executable, "-m", "rackbank"]
@@ -33,8 +36,21 @@ def rackbank(*arguments, expect=0, prefix=(), **options):
     return done
 
 
-def as_json(*arguments):
-    return json.loads(rackbank(*arguments, "--json").stdout)
+def in_process(*arguments, expect=0):
+    """Like `rackbank`, without the half second to start. Not for an agent, `exec` or a signal."""
+    with (
+        mock.patch.object(sys, "argv", command := ["rackbank", *map(str, arguments)]),
+        contextlib.redirect_stdout(io.StringIO()) as output,
+        contextlib.redirect_stderr(io.StringIO()) as errors,
+        pytest.raises(SystemExit) as ended,
+    ):
+        cli.main()
+    assert (ended.value.code or 0) == expect, errors.getvalue()
+    return subprocess.CompletedProcess(command, expect, output.getvalue(), errors.getvalue())
+
+
+def as_json(*arguments, run=rackbank):
+    return json.loads(run(*arguments, "--json").stdout)
 
 
 def eventually(condition, seconds=30):

@@ -22,7 +22,7 @@ from rackbank.agents.doctor.checks import run_checks
 from rackbank.agents.doctor.probes import CheckedMember
 from rackbank.clients import BadInput, Cluster
 from rackbank.clients.cli.doctor import doctor
-from tests.real import COMMAND, eventually, free_port, rackbank
+from tests.real import COMMAND, eventually, free_port, in_process, rackbank
 
 OF_THE_MACHINE = ("cgroups", "delegation", "scheduler", "pressure", "systemd")
 
@@ -34,7 +34,9 @@ def seed():
 
 @pytest.fixture
 def operator(tmp_path, seed):
-    rackbank("init", "--cluster", folder := tmp_path / "operator", "--seed", seed, "--period", 0.2)
+    in_process(
+        "init", "--cluster", folder := tmp_path / "operator", "--seed", seed, "--period", 0.2
+    )
     return folder
 
 
@@ -158,7 +160,7 @@ def test_a_seed_that_is_down_fails_unless_another_answers_or_this_is_one(check, 
 
 @pytest.mark.slow
 def test_a_seed_of_another_cluster_is_told_from_one_that_is_down(check, seed, tmp_path):
-    rackbank("init", "--cluster", other := tmp_path / "other", "--period", 0.2)
+    in_process("init", "--cluster", other := tmp_path / "other", "--period", 0.2)
     with running(other, "seed", seed, "--manager-only"):
         assert re.match("failed: .*this cluster key; copy", told(check("seeds")))
 
@@ -302,7 +304,7 @@ def test_the_managers_flags_are_those_of_its_unit(settings):
 
 
 def test_a_machine_on_its_own_gets_no_warning_about_a_cluster(tmp_path):
-    rackbank("init", "--cluster", folder := tmp_path / "alone", "--port", port := free_port())
+    in_process("init", "--cluster", folder := tmp_path / "alone", "--port", port := free_port())
     set_seeds(folder, [STANDALONE_SEED])
 
     def warned():

@@ -9,7 +9,7 @@ import trio
 
 from rackbank.agents.daemon.startup import SystemdNotifier
 from rackbank.clients import Cluster
-from tests.real import COMMAND, free_port, rackbank
+from tests.real import COMMAND, free_port, in_process
 
 
 @pytest.fixture(params=["path", "abstract"])
@@ -26,7 +26,7 @@ def systemd(request, tmp_path_factory, monkeypatch):
 def test_an_agent_answers_once_it_says_that_it_is_ready_and_then_pings_the_watchdog(
     systemd, tmp_path
 ):
-    rackbank("init", "--cluster", tmp_path / "cluster", "--period", 0.1)
+    in_process("init", "--cluster", tmp_path / "cluster", "--period", 0.1)
     flags = [f"--cluster={tmp_path}/cluster", f"--state={tmp_path}/state", "--manager-only"]
     agent = subprocess.Popen([*COMMAND, "agent", *flags, f"--address=127.0.0.1:{free_port()}"])
     try:

@@ -19,7 +19,7 @@ from rackbank.agents.jobs.records import RecordFiles
 from rackbank.agents.state_folder import StateFolder
 from rackbank.clients import Failure
 from tests.formats.frozen import frozen, unpack_frozen
-from tests.real import free_port, rackbank
+from tests.real import free_port, in_process, rackbank
 
 
 @pytest.fixture(params=[errno.EMFILE, errno.EIO, errno.ENOMEM], ids=errno.errorcode.get)
@@ -118,7 +118,7 @@ def test_an_intact_history_is_kept_although_sqlite_calls_it_corrupt(tmp_path):
 @pytest.mark.skipif(not Path("/proc/self/mem").exists(), reason="needs a file that gives EIO")
 @pytest.mark.parametrize("name", ["member.json", "vms/a.json"])
 def test_a_real_agent_exits_with_1_so_that_systemd_tries_again(tmp_path, name):
-    rackbank("init", "--cluster", folder := tmp_path / "cluster")
+    in_process("init", "--cluster", folder := tmp_path / "cluster")
     (file := tmp_path / "state" / name).parent.mkdir(parents=True)
     file.symlink_to("/proc/self/mem")  # Reading its first page gives EIO.
     flags = [f"--cluster={folder}", f"--state={tmp_path / 'state'}", "--manager-only"]

@@ -8,7 +8,7 @@ import pytest
 
 from rackbank import clients
 from rackbank.clients import cli
-from tests.real import as_json, rackbank
+from tests.real import as_json, in_process, rackbank
 
 POLICY = """\
 [classes.web]
@@ -69,14 +69,15 @@ def test_policy_check_prints_what_each_class_would_get():
     ],
 )
 def test_bad_input_gets_one_line_and_exit_2_and_changes_nothing(arguments, message, tmp_path):
-    done = rackbank(*arguments.split(), expect=2)
+    run = in_process if arguments.startswith(("policy", "init", "mode")) else rackbank
+    done = run(*arguments.split(), expect=2)
     assert message in done.stderr
     assert (done.stdout, done.stderr.count("\n")) == ("", 1)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["bad.toml", "good.toml"]
 
 
 def test_a_cluster_with_no_agent_here_is_a_failure(monkeypatch):
-    rackbank("init", "--cluster", "new")
+    in_process("init", "--cluster", "new")
     monkeypatch.setenv("RACKBANK_CLUSTER", "new")
     assert "no agent" in rackbank("status", expect=1).stderr
 

@@ -12,6 +12,7 @@ from tests.real import (
     cgroups_of,
     comes_to,
     eventually,
+    in_process,
     managers,
     members,
     rackbank,
@@ -66,7 +67,8 @@ def test_a_rolling_restart_keeps_every_seat_filled_and_the_shares_right(loads):
     for node in NODES:
         rackbank("dev", "stop", node)
         eventually(lambda node=node: all_alive(but=[node]) and states()[node] == "left")
-        rackbank("dev", "start", node)
+        # Beside the load a command takes seconds to start, and weights are kept for only five.
+        in_process("dev", "start", node)
         eventually(all_alive)
     used = {name: seconds - before[name] for name, seconds in loads.used_s().items()}
     assert used["research"] / sum(used.values()) == pytest.approx(POLICY["research"], abs=0.02)

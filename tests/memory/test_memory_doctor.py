@@ -3,7 +3,7 @@ import pytest
 from rackbank.agents.cgroups.cgroup import Cgroup
 from rackbank.agents.doctor import checks
 from rackbank.agents.doctor.probes import CheckedMember
-from tests.real import rackbank
+from tests.real import in_process
 
 
 @pytest.mark.parametrize(
@@ -12,7 +12,7 @@ from tests.real import rackbank
 )
 def test_the_controller_is_checked_only_if_the_policy_needs_it(tmp_path, monkeypatch, key, results):
     (tmp_path / "policy.toml").write_text(f'[classes."{{user}}"]\n{key}')
-    rackbank("init", "--cluster", tmp_path / "c", "--policy", tmp_path / "policy.toml")
+    in_process("init", "--cluster", tmp_path / "c", "--policy", tmp_path / "policy.toml")
     member, found = CheckedMember(tmp_path / "c", tmp_path / "state", "n1"), []
     monkeypatch.setattr(checks, "find_folders", lambda path: {})
     for version, controllers in ((2, "cpu memory"), (2, "cpu pids"), (1, "")):

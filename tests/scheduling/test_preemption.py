@@ -7,9 +7,9 @@ from tests.simulated import racks
 EAGER = "[classes.a]\npreempt_after = 5\n[classes.b]\npreempt_after = 5\n[classes.c]\n"
 
 
-def full_of(name, policy=EAGER):
+def full_of(name, policy=EAGER, seconds=500):
     cluster = JobCluster(racks(2, 2), policy, cpus=2, jobs="grace = 2")
-    job = cluster.submit(need(name), 8, seconds=500)
+    job = cluster.submit(need(name), 8, seconds=seconds)
     cluster.sleep(2)
     return cluster, job
 
@@ -34,9 +34,9 @@ def test_a_class_that_does_not_ask_waits():
 
 
 def test_a_preempted_task_runs_again_without_using_a_retry():
-    cluster, victim = full_of("c")
+    cluster, victim = full_of("c", seconds=40)
     cluster.submit(need("a"), 1, seconds=5)
-    assert cluster.finish(victim, limit=600)["succeeded"] == 8
+    assert cluster.finish(victim, limit=140)["succeeded"] == 8
     assert sum(cluster.times_started(victim).values()) == 9
 
 

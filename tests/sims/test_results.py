@@ -1,4 +1,5 @@
 import functools
+import json
 import os
 
 import pytest
@@ -18,7 +19,7 @@ from rackbank.sims.run import (
 )
 from rackbank.sims.scenario.reader import built_in_scenarios, load_scenario, parse_scenario
 from tests.banking import strategies
-from tests.real import as_json, rackbank
+from tests.real import as_json, in_process, rackbank
 from tests.simulated import POLICY
 
 SMALL = f"""\
@@ -185,7 +186,7 @@ def test_the_json_is_as_promised_and_the_same_in_any_process(tmp_path):
         for seed, flags in (("1", []), ("2", []), ("1", ["--seed", 2]))
     )
     assert first == second != reseeded
-    result = as_json("sim", path)
+    result = json.loads(first)
     assert [sample["t"] for sample in result["samples"]] == [t / 2 for t in range(1, 29)]
     assert result["samples"][-1]["capacity"] == 48
     assert result["samples"][-1]["ideal"] == {"a": 28.8, "b": 14.4, "c": 4.8}
@@ -210,5 +211,5 @@ def test_algorithms_are_compared_in_a_table_and_a_chart(tmp_path):
     rows = [line.split() for line in rackbank("sim", "paper-1", *flags).stdout.splitlines()]
     assert ["c", "10.0%", "2.5%", "10.0%"] in rows
     assert chart.read_bytes().startswith(b"\x89PNG")
-    assert "--plot" in rackbank("sim", "paper-1", "--plot", tmp_path / "x.gif", expect=2).stderr
-    assert len(as_json("sim", "--list")["scenarios"]) == 12
+    assert "--plot" in in_process("sim", "paper-1", "--plot", tmp_path / "x.gif", expect=2).stderr
+    assert len(as_json("sim", "--list", run=in_process)["scenarios"]) == 12
