@@ -157,7 +157,7 @@ def test_users_are_listed_on_a_cluster_too_large_to_read_every_node(page):
         expect(names(page, "users").first).to_have_text("user0x2")
         expect(page.locator(".pager span")).to_have_text("1 to 50 of 60")
         page.get_by_role("link", name="user0x2", exact=True).click()
-        expect(page.locator("h1")).to_have_text("user0x2")
+        expect(page.locator(".why")).to_contain_text("lab0/user0x2 is hogging")
 
 
 def test_a_link_to_a_rack_leads_back_to_the_map(page, campus):
@@ -210,6 +210,8 @@ def test_names_stay_text(page):
     answer = source.answer
 
     def with_odd_names(request, **fields):
+        if "search" in fields:  # The root knows the job by its plain name.
+            fields["search"] = fields["search"] | {"text": ""}
         data = answer(request, **fields)
         event = {"time": 1e9, "kind": "<b>", "subject": "", "by": user, "text": ODD}
         jobs = [each | {"name": ODD, "user": user, "reason": ODD} for each in data.get("jobs", ())]

@@ -89,6 +89,7 @@ function now(row, work) {
     row.allowance_s !== null &&
     h("span", { class: "gauge" }, bar([["ok", row.allowance_s / row.allowance_full_s]]), cpuTime(row.allowance_s));
   const over = row.max_over_s ? `, over ${duration(row.max_over_s)}` : "";
+  const tasks = `${amount(row.running)} running, ${amount(row.waiting)} waiting`;
   const easing = row.past_use_s > 0 ? ` its share, for about ${duration(row.past_use_s)}` : " its share";
   return [
     h("p", { class: "why" }, withCode(row.text)),
@@ -103,7 +104,7 @@ function now(row, work) {
       ["Left of the cap", left],
       ["Memory", work?.memory != null && bytes(work.memory)],
       ["Memory limit", row.node_memory_max && `${row.node_memory_max} on each node`],
-      ["Tasks and leases", row.running + row.waiting > 0 && `${amount(row.running)} run, ${amount(row.waiting)} wait`],
+      ["Tasks and leases", row.running + row.waiting > 0 && tasks],
     ),
   ];
 }
