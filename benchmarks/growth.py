@@ -22,6 +22,7 @@ import pytest
 from benchmarks import history
 from benchmarks.common import accept_any_of, print_header, print_row
 from rackbank.agents.adoption.workloads import PodWatch
+from rackbank.agents.descriptors import raise_limit
 from rackbank.agents.history.hours import HOURS_KEPT
 from rackbank.banking.weights import Controls
 from rackbank.common.gc_tuning import infrequent_gc
@@ -33,7 +34,7 @@ from tests.adoption.test_pods import Kubelet
 from tests.history.test_changes import Node
 from tests.simulated import Simulated, racks
 
-PERIODS = 5
+PERIODS = 3
 LABS = 10
 WORST_GROWTH = 15
 """Sorting, and data that outgrows the CPU's caches, add something to a factor of ten."""
@@ -172,6 +173,7 @@ def main() -> None:
     accept_any_of(parser, "CASE", CASES)
     parser.add_argument("--part", type=float, default=1, help="scales both sizes")
     arguments, too_fast = parser.parse_args(), []
+    raise_limit()
     print_header("size", "step", "CPU, ms", "growth", "memory, MB", "growth")
     for title, usual, case in map(CASES.get, arguments.chosen):
         size, figures = round(usual * arguments.part), []
