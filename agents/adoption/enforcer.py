@@ -63,6 +63,7 @@ class AdoptingEnforcer:
         self.cpus = own.cpus
         self._own_measurement = Measurement(own.cpus, {})
         self._plan, self._smoother = WritePlan(), TickSmoother()
+        self._by_rule: dict[str, tuple[float, float]] = {}
         self._has_classes = self._is_steering = False
         self._is_first_period = True
         self._pending: dict[str, Callable[[], object]] = {}
@@ -79,10 +80,13 @@ class AdoptingEnforcer:
 
     def measure(self) -> Measurement:
         is_scanning = self._scan_periods > 0 or has_match_rules(self._documents.policy)
-        # Idle units' files stay open until a measurement sees that they are no longer instances.
-        units = self._subtree.measure() if is_scanning or self._subtree.idle else {}
+        idle, units = self._subtree.idle, {}
+        if is_scanning or idle.has_classes:  # Until a measurement sees that they have lost them.
+            units = self._subtree.measure()
+        else:
+            idle.close()
         loads = {name: [e.meter.load for e in each] for name, each in units.items() if name}
-        self._has_classes = bool(loads or self._subtree.idle)
+        self._has_classes = bool(loads) or idle.has_classes
         for name, load in self._brief_loads().items():
             loads.setdefault(name, []).append(load)
         cpu_count = len(self._own.metering.cpu_ids)
@@ -95,26 +99,33 @@ class AdoptingEnforcer:
         for name, rates in adopted.items():
             own_reading = readings.get(name, ClassReading(0.0, 0.0))
             reading = combine_readings(own_reading, reading_of(rates, self._own.use), own.capacity)
-            ratio, runnable = plan.dead_band_ratios.get(name, 1.0), min(reading.runnable, cpu_count)
-            readings[name] = replace(reading, dead_band_ratio=ratio, runnable=runnable)
-            readings[name].requested = sum(map(self._subtree.floor_of, units.get(name, ())))
+            reading.dead_band_ratio = plan.dead_band_ratios.get(name, 1.0)
+            reading.runnable = min(reading.runnable, cpu_count)
+            pods = [each for each in units.get(name, ()) if each.unit.workload]
+            reading.requested = sum(map(self._subtree.floor_of, pods))
+            readings[name] = reading
         queued = {n: sum(e.waiting > QUEUED_WAITING for e in each) for n, each in loads.items()}
         readings = self._smoother.smooth(readings, plan.expected, queued, self._own.elapsed_s)
         is_crowded = own.capacity < (1 - UNMANAGED_FRACTION_MIN) * self.cpus
         self._scan_periods = SCAN_PERIODS if is_crowded else self._scan_periods - 1
         if is_scanning or is_crowded or self._ledger.counters.totals:
             self._schedule("refresh", self._refresh)
-        found = own.found_weights
+        found, by_rule, self._by_rule = own.found_weights, self._by_rule, {}
         if self._has_classes and (self._is_first_period or any(e.needy for e in readings.values())):
-            throttled = {name for name, each in readings.items() if each.throttled}
-            by_rule = self._subtree.cpus_by_rule(own, plan.own, throttled)
-            readings = {n: replace(each, by_rule=by_rule.get(n)) for n, each in readings.items()}
+            if not (by_rule and plan.is_reused):
+                throttled = {name for name, each in readings.items() if each.throttled}
+                by_rule = self._subtree.cpus_by_rule(own, plan.own, throttled)
+            self._by_rule = by_rule
+            for name, each in readings.items():
+                each.by_rule = by_rule.get(name)
             if self._is_first_period:
                 found = {name: per_cgroup for name, (per_cgroup, _) in by_rule.items()}
         self._is_first_period = False
         unmanaged = _unmanaged_usage(units.get(None, []))
-        own = replace(own, own_cores=_usage_alone(units, self._jobs_alone))
-        return replace(own, readings=readings, unmanaged=unmanaged, found_weights=found)
+        alone = _usage_alone(units, self._jobs_alone)
+        return replace(
+            own, readings=readings, unmanaged=unmanaged, found_weights=found, own_cores=alone
+        )
 
     def classes_by_pid(self) -> dict[int, tuple[str, bool]]:
         adopted = {
@@ -194,12 +205,22 @@ class AdoptingEnforcer:
             await self._has_pending.wait()
             self._has_pending = trio.Event()
             while self._pending:
-                action = self._pending.pop(next(iter(self._pending)))
-                controls = await trio.to_thread.run_sync(self._call_logging_errors, action)
+                controls = await trio.to_thread.run_sync(self._act)
                 self._has_acted.set()
                 self._has_acted = trio.Event()
-                if isinstance(controls, Controls) and self._is_steering:
+                if controls and self._is_steering:
                     self._own.enforce(controls)
+
+    def _act(self) -> Controls | None:
+        """Runs the waiting actions, until one has a result that the main thread must hear of."""
+        units = self._subtree.units
+        for kind in list(self._pending):
+            if action := self._pending.pop(kind, None):
+                if isinstance(result := self._call_logging_errors(action), Controls):
+                    return result
+                if self._subtree.units is not units:
+                    break
+        return None
 
     async def _follow_changes(self) -> None:
         """Scans soon after a cgroup comes or goes, to learn whose a brief one is, and its usage."""

@@ -10,11 +10,13 @@ import math
 import os
 import resource
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
+from itertools import repeat
 
 from rackbank.agents.adoption.scanner import CgroupHandle
-from rackbank.agents.cgroups.cgroup import Cgroup
+from rackbank.agents.cgroups.cgroup import Cgroup, read
 from rackbank.agents.cgroups.meters import CgroupMeter, CounterRate, MeterContext
 from rackbank.banking.adoption.measure import UnitLoad
 from rackbank.policy.matching import CgroupUnit
@@ -28,14 +30,22 @@ QUIET_PERIODS = 20
 CEILING_PERIODS = 6
 """A capped class's unit is measured for this long even if it does nothing, to get its ceiling."""
 OPEN_FILES_PART = 1 / 3
-"""Of the process's limit. Idle units' counters are kept open, as opening costs most of a read."""
+"""Of the process's limit. Units' counters are kept open, as opening costs most of a read."""
+_COUNTER_BYTES, _FILE_BYTES = 64, 4096
+
+
+def _read_open(files: Mapping[str, int], file: str) -> str:
+    return os.pread(files[file], _FILE_BYTES, 0).decode() if file in files else read(file)
 
 
 class UnitMeter(CgroupMeter):
     """Reads one adopted unit's counters each period, into `load`."""
 
     def __init__(self, cgroup: Cgroup, context: MeterContext) -> None:
-        super().__init__(cgroup, context)
+        self.files: dict[str, int] = {}
+        """The descriptors of the files that `IdleUnits` keeps open for this meter."""
+        super().__init__(cgroup, context, partial(_read_open, self.files))
+        self.has_pressure = bool(self._waited_s)
         self._throttled: CounterRate | None = None
         self._read_at = time.monotonic()
         self.load = UnitLoad()
@@ -63,15 +73,6 @@ class MeteredUnit:
     meter: UnitMeter
 
 
-@dataclass(slots=True)
-class _IdleCounter:
-    """An idle unit's counter: its open file, if there was one to spare, and what that last held."""
-
-    metered: MeteredUnit
-    descriptor: int | None
-    text: bytes = b""
-
-
 def _first_periods(unit: CgroupUnit) -> int:
     """For how long a new unit is measured, even if it does nothing."""
     return CEILING_PERIODS * unit.is_capped if unit.may_idle else QUIET_PERIODS
@@ -82,97 +83,134 @@ class IdleUnits:
 
     def __init__(self) -> None:
         self.awake: Mapping[str, MeteredUnit] = {}
-        """The units to measure, by path. It is replaced, so other threads may look at it."""
+        """The units to measure, by path. A change replaces it, so other threads may look at it."""
+        self.has_classes = False
+        """Whether any idle unit is a pod, or has a class."""
+        self.reported: Mapping[str | None, MeteredUnit] = {}
+        """One idle unit of each class whose idle units keep their weights, and so its reading."""
         self._units: Mapping[str, MeteredUnit] = {}
-        self._idle: dict[str, _IdleCounter] = {}
-        self._reported: dict[str, MeteredUnit] = {}
+        self._idle: dict[str, MeteredUnit] = {}
         self._periods_left: dict[str, int] = {}
-        """For each unit that is awake and can be idle, the quiet periods until it is idle."""
+        """For each unit that is awake, the quiet periods until it is idle."""
+        self._descriptors: dict[str, int] = {}
+        """The open counters of idle units, by path. `_texts` has what each last held."""
+        self._texts: dict[str, bytes] = {}
         self._spare_files = int(resource.getrlimit(resource.RLIMIT_NOFILE)[0] * OPEN_FILES_PART)
         self._looked_at = -math.inf
 
-    def __bool__(self) -> bool:
-        return bool(self._idle)
-
-    def reported(self) -> Iterable[MeteredUnit]:
-        """The idle units that keep their weights, and so stay in their classes' readings."""
-        return self._reported.values()
-
     def update(self, units: Mapping[str, MeteredUnit]) -> None:
         """Call this once in each period, before reading the meters of those that are `awake`."""
-        awake = dict(self.awake) if units is self._units else self._follow(units)
+        if has_changed := units is not self._units:
+            self._follow(units)
         for path, left in list(self._periods_left.items()):
-            load = awake[path].meter.load
+            load = units[path].meter.load
             if not load.is_new and max(load.demand, load.throttled) >= QUIET_CPUS:
                 self._periods_left[path] = QUIET_PERIODS
             elif left:
                 self._periods_left[path] = left - 1
             else:
-                self._put_to_sleep(path, awake.pop(path))
-        for path in self._stirred():
-            awake[path] = self._wake(path, QUIET_PERIODS)
-        self.awake, self._looked_at = awake, time.monotonic()
+                self._put_to_sleep(path)
+                has_changed = True
+        stirred = self._stirred()
+        for path in stirred:
+            self._wake(path, QUIET_PERIODS)
+        if has_changed or stirred:
+            self._publish()
+        self._looked_at = time.monotonic()
 
     def wake_capped(self) -> None:
         """Wakes the units that need a ceiling, since a new policy or mode may have changed it."""
-        capped = [path for path, each in self._idle.items() if each.metered.unit.is_capped]
-        self.awake = {**self.awake, **{path: self._wake(path, CEILING_PERIODS) for path in capped}}
+        for path in [path for path, each in self._idle.items() if each.unit.is_capped]:
+            self._wake(path, CEILING_PERIODS)
+        self._publish()
 
     def close(self) -> None:
-        for path in list(self._idle):
-            self._forget(path)
+        """Closes the units' files. They are opened again if `update` is called."""
+        if self._units:
+            self._follow({})
+            self._publish()
 
-    def _follow(self, units: Mapping[str, MeteredUnit]) -> dict[str, MeteredUnit]:
-        """Takes up a new set of units, and returns those that are awake."""
-        for path in [p for p, each in self._idle.items() if units.get(p) is not each.metered]:
-            self._forget(path).meter.resume(self._looked_at)
-        awake = {path: each for path, each in units.items() if path not in self._idle}
-        self._periods_left = {
-            path: self._periods_left.get(path, _first_periods(each.unit))
-            for path, each in awake.items()
-            if each.unit.may_idle or each.unit.service_class
-        }
-        self._units = units
-        return awake
+    def _publish(self) -> None:
+        self.awake = {path: each for path, each in self._units.items() if path not in self._idle}
+        units = [each for each in self._idle.values() if each.unit.service_class]
+        self.reported = {each.unit.service_class: each for each in units if not each.unit.may_idle}
+        self.has_classes = bool(units) or any(each.unit.is_pod for each in self._idle.values())
+
+    def _follow(self, units: Mapping[str, MeteredUnit]) -> None:
+        """Takes up a new set of units. One that has changed is measured as a new one is."""
+        before, self._units = self._units, units
+        for path, each in before.items():
+            if (now := units.get(path)) is not each:
+                if path in self._idle:
+                    self._forget(path).meter.resume(self._looked_at)
+                if now is None:
+                    self._periods_left.pop(path, None)
+                self._close(each.meter, *each.meter.files)
+        for path, each in units.items():
+            if (known := before.get(path)) is not each:
+                if not (known and known.unit.service_class and path in self._periods_left):
+                    self._periods_left[path] = _first_periods(each.unit)
+                self._open(each.meter, each.meter.cgroup.usage_file)
+        for path in self._periods_left:
+            self._open_pressure(units[path].meter)
 
     def _stirred(self) -> list[str]:
         """The idle units that have begun to work."""
         stirred = []
-        for path, each in self._idle.items():
-            try:
-                if each.descriptor is not None:
-                    if (text := os.pread(each.descriptor, 64, 0)) == each.text:
-                        continue
-                    each.text = text
-                usage, total_s = each.metered.meter.usage, each.metered.handle.cgroup.usage_s()
-            except OSError:  # The next scan will see that it has gone.
-                continue
-            if total_s - usage.last >= WAKING_S:
-                stirred.append(path)
-            else:
-                usage.last = total_s
+        for path in self._moved():
+            usage = self._idle[path].meter.usage
+            with contextlib.suppress(OSError):  # The next scan will see that it has gone.
+                if (total_s := usage.counter()) - usage.last >= WAKING_S:
+                    stirred.append(path)
+                else:
+                    usage.last = total_s
         return stirred
 
-    def _put_to_sleep(self, path: str, metered: MeteredUnit) -> None:
-        del self._periods_left[path]
-        counter = self._idle[path] = _IdleCounter(metered, None)
-        if not metered.unit.may_idle:
-            self._reported[path] = metered
-        metered.meter.load = UnitLoad(limit=metered.meter.load.limit)
-        if self._spare_files > 0:
-            with contextlib.suppress(OSError):
-                counter.descriptor = os.open(metered.handle.cgroup.usage_file, os.O_RDONLY)
-                self._spare_files -= 1
+    def _moved(self) -> list[str]:
+        """The idle units whose counters may have moved."""
+        opened, before = self._descriptors, self._texts
+        try:  # This is all that an idle unit costs, so the loop is left to C.
+            texts = map(os.pread, opened.values(), repeat(_COUNTER_BYTES), repeat(0))
+            self._texts = now = dict(zip(opened, texts, strict=True))
+        except OSError:
+            return list(self._idle)
+        moved = [] if now == before else [p for p, text in now.items() if text != before.get(p)]
+        if len(opened) < len(self._idle):
+            moved += [path for path in self._idle if path not in opened]
+        return moved
 
-    def _wake(self, path: str, periods: int) -> MeteredUnit:
-        metered, self._periods_left[path] = self._forget(path), periods
-        metered.meter.resume(self._looked_at)
-        return metered
+    def _put_to_sleep(self, path: str) -> None:
+        del self._periods_left[path]
+        self._idle[path] = self._units[path]
+        meter = self._units[path].meter
+        meter.load = UnitLoad(limit=meter.load.limit)
+        self._close(meter, meter.cgroup.pressure_file)
+        if (descriptor := self._open(meter, meter.cgroup.usage_file)) is not None:
+            self._descriptors[path] = descriptor
+
+    def _wake(self, path: str, periods: int) -> None:
+        meter, self._periods_left[path] = self._forget(path).meter, periods
+        meter.resume(self._looked_at)
+        self._open_pressure(meter)
 
     def _forget(self, path: str) -> MeteredUnit:
-        counter = self._idle.pop(path)
-        self._reported.pop(path, None)
-        if counter.descriptor is not None:
-            os.close(counter.descriptor)
-            self._spare_files += 1
-        return counter.metered
+        self._descriptors.pop(path, None)
+        self._texts.pop(path, None)
+        return self._idle.pop(path)
+
+    def _open_pressure(self, meter: UnitMeter) -> None:
+        if meter.has_pressure and (file := meter.cgroup.pressure_file):
+            self._open(meter, file)
+
+    def _open(self, meter: UnitMeter, file: str) -> int | None:
+        if file not in meter.files and self._spare_files > 0:
+            with contextlib.suppress(OSError):
+                meter.files[file] = os.open(file, os.O_RDONLY)
+                self._spare_files -= 1
+        return meter.files.get(file)
+
+    def _close(self, meter: UnitMeter, *files: str | None) -> None:
+        for file in files:
+            if file in meter.files:
+                os.close(meter.files.pop(file))
+                self._spare_files += 1

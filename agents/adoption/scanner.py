@@ -32,6 +32,8 @@ DEPTH_MAX = 16
 NEW_CGROUP_SCANS = 8
 """A new cgroup's owner is read in this many scans, since services often start as root."""
 SCANS_PER_RECHECK = 60
+BATCHED_SCANS = 6
+"""One scan in this many does the rechecks of all, as each change has its parent described anew."""
 SCANS_PER_LOGIN_RECHECK = 600
 """A login's name says whose it is, so there is little to read again."""
 SCANS_PER_USER_RECHECK = 20
@@ -188,7 +190,8 @@ class CgroupScanner:
     def _next_to_recheck(self) -> set[str]:
         if (turn := self._scans % SCANS_PER_RECHECK) == 0 or self._scans == 1:
             self._rotation = [path for path, each in self._entries.items() if not each.is_login]
-        due = set(self._rotation[turn::SCANS_PER_RECHECK])
+        turns = range(turn, turn + BATCHED_SCANS) if turn % BATCHED_SCANS == 0 else ()
+        due = {path for each in turns for path in self._rotation[each::SCANS_PER_RECHECK]}
         if turn == 0:
             rounds = SCANS_PER_LOGIN_RECHECK // SCANS_PER_RECHECK
             logins = [path for path, each in self._entries.items() if each.is_login]

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 import math
 import time
 from collections import deque
@@ -14,7 +13,7 @@ from pathlib import Path
 from rackbank.agents.adoption.ledger import UsageLedger
 from rackbank.agents.adoption.meters import IdleUnits, MeteredUnit, UnitMeter
 from rackbank.agents.adoption.nested_quotas import is_nested_quota, write_quotas
-from rackbank.agents.adoption.scanner import CgroupHandle, CgroupScanner
+from rackbank.agents.adoption.scanner import BATCHED_SCANS, CgroupHandle, CgroupScanner
 from rackbank.agents.adoption.settings import OriginalSettings, ReleaseMarker, SettingsWriter
 from rackbank.agents.adoption.systemd import SettingKind, Systemd
 from rackbank.agents.adoption.workloads import sources_for
@@ -23,8 +22,9 @@ from rackbank.agents.cgroups.cgroup_enforcer import class_cgroup_name
 from rackbank.agents.cgroups.meters import MeterContext
 from rackbank.agents.logs import log
 from rackbank.banking.adoption.measure import divide_by_each_rule, update_means
-from rackbank.banking.adoption.planner import WritePlan, WritePlanner
+from rackbank.banking.adoption.planner import WritePlan
 from rackbank.banking.adoption.pods import kubelet_weight, request_of
+from rackbank.banking.adoption.reuse import ReusingPlanner
 from rackbank.banking.adoption.units import CgroupState, UnitDemand, pod_floor, with_ancestors
 from rackbank.banking.bandwidth import Bandwidth
 from rackbank.banking.measure import ClassReading, Measurement
@@ -35,7 +35,7 @@ from rackbank.policy.matching import CgroupMatcher, CgroupTree, cgroup_parent, i
 from rackbank.policy.workloads import Pod
 
 CHECKED_PER_REFRESH = 8
-"""How many cgroups' settings each refresh reads again, in rotation, to notice outside changes."""
+"""How many cgroups' settings are read again in rotation, on average, to notice outside changes."""
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class AdoptedSubtree:
         self._matcher: CgroupMatcher | None = None
         self._tree: CgroupTree | None = None
         self._handles: dict[str, CgroupHandle] = {}
-        self._refreshes = itertools.count()
+        self._refreshes = 0
         self._systemd, self._reloads = systemd, deque[int](maxlen=3)
         self.assignment = matching.MatchResult()
         self.units: dict[str, MeteredUnit] = {}
@@ -78,6 +78,8 @@ class AdoptedSubtree:
         """The kubelet's QoS cgroups that have a weight of rackbank's."""
         self._units_of: object = None
         """The assignment that `units` has all the meters for."""
+        self._divided: tuple[object, object, list[MeteredUnit], list[UnitDemand]] = {}, {}, [], []
+        """For some `units` and `idle.awake`: those that are awake, and the others' demands."""
         self._with_processes: list[str] = []
         """The cgroups whose own processes may compete with their children, as only v1 allows."""
 
@@ -85,7 +87,7 @@ class AdoptedSubtree:
         """Plans writes afresh, for a node of this many CPUs."""
         self.node, root = replace(self.node, cpus=cpus), self.scanner.root
         weights = root.default_weight, root.weight_range
-        self._planner = WritePlanner(self.scanner.path, self.node.own_work, cpus, *weights)
+        self._planner = ReusingPlanner(self.scanner.path, self.node.own_work, cpus, *weights)
 
     def refresh(self, policy: Policy, ledger: UsageLedger | None = None) -> None:
         """Scans for cgroups that have appeared, gone or changed, and assigns them to classes."""
@@ -108,9 +110,8 @@ class AdoptedSubtree:
             earlier, self.units = self.units, units
             self._notice_resizes(earlier)
         kept = self.settings
-        paths, start = list(kept), next(self._refreshes) * CHECKED_PER_REFRESH % (len(kept) or 1)
         due = [path for path in handles if path not in kept] if len(kept) < len(handles) else []
-        due += (paths[start : start + CHECKED_PER_REFRESH] + paths[:start])[:CHECKED_PER_REFRESH]
+        due += self._next_to_check()
         # A reload rounds units' quotas and resets their periods. It may not have ended yet, so
         # they are read at two refreshes.
         self._reloads.append(self._systemd.reloaded_at())
@@ -130,9 +131,8 @@ class AdoptedSubtree:
                 measured.setdefault(metered.unit.service_class, []).append(metered)
         for units in measured.values():
             update_means([each.meter.load for each in units], self.node.cpus)
-        for metered in self.idle.reported():
-            if metered.unit.service_class not in measured:  # One stands for an idle class.
-                measured[metered.unit.service_class] = [metered]
+        for name, metered in self.idle.reported.items():
+            measured.setdefault(name, [metered])  # One stands for an idle class.
         return measured
 
     def count_usage(self, ledger: UsageLedger) -> None:
@@ -140,15 +140,19 @@ class AdoptedSubtree:
         if matcher := self._matcher:
             ledger.read(matcher, *self._scan(matcher, ledger, is_extra=True), self._metered_s())
 
-    def work(self, own_readings: Mapping[str, ClassReading]) -> list[UnitDemand]:
-        """The demand of each unit that isn't idle, and of rackbank's own in the subtree."""
-        work, awake = [], self.idle.awake
-        for path, each in self.units.items():
-            if path in awake or not each.unit.may_idle:
-                unit, load = each.unit, each.meter.load
-                means = load.mean_demand, load.mean_usage, load.mean_runnable
-                request = self.request_of(unit)
-                work.append(UnitDemand(path, unit.service_class, *means, unit.is_instance, request))
+    def work(
+        self, own_readings: Mapping[str, ClassReading], *, with_idle: bool = True
+    ) -> list[UnitDemand]:
+        """The demand of each unit, and of rackbank's own in the subtree.
+
+        Idle pods and instances' units are always left out.
+        """
+        awake, idle = self._awake_and_idle()
+        work = list(idle) if with_idle else []
+        for each in awake:
+            unit, load = each.unit, each.meter.load
+            figures = load.mean_demand, load.mean_usage, load.mean_runnable, unit.is_instance
+            work.append(UnitDemand(unit.path, unit.service_class, *figures, self.request_of(unit)))
         if own := self.node.own_work:
             for name, reading in own_readings.items():
                 path, cpus = f"{own}/{class_cgroup_name(name)}", reading.demand
@@ -173,7 +177,7 @@ class AdoptedSubtree:
         self, own: Measurement, own_controls: Controls, throttled: Collection[str]
     ) -> dict[str, tuple[float, float]]:
         """`ClassReading.by_rule` for each class whose work is all in the subtree."""
-        root, work = self.scanner.root, self.work(own.readings)
+        root, work = self.scanner.root, self.work(own.readings, with_idle=False)
         found = ((path, self.settings.get(path)) for path in with_ancestors(work))
         weights: dict[str, float] = {p: e.weight or e.original_weight for p, e in found if e}
         own_weights = own.found_weights or scale_weights(own_controls, *root.weight_range)
@@ -209,11 +213,15 @@ class AdoptedSubtree:
                 return WritePlan()
             if self._reload_originals():
                 self._read_settings(list(self._handles))
-            now, work = time.monotonic(), [each for each in work if self._is_known(each.path)]
+            if len(self.settings) < len(self._handles):
+                work = [each for each in work if self._is_known(each.path)]
             shared = [self.scanner.path, *self.settings] if unattended else self._with_processes
+            now = time.monotonic()
             plan = self._planner.plan(
                 now, controls, capacity, work, self.settings, exactly=exactly, shared=shared
             )
+            if plan.is_reused:
+                return plan
             # Restore first: on v1, an old quota on a parent would block its children's new quotas.
             capped = plan.capped if unattended else plan.capped | self._capped_and_idle(work)
             self._restore_all_but({"weight": plan.governed, "quota": capped})
@@ -265,6 +273,26 @@ class AdoptedSubtree:
                 e.path for e in cgroups if e.children and not e.quota_on_children
             ]
         return tree, handles
+
+    def _next_to_check(self) -> list[str]:
+        """Among many cgroups, several refreshes' turns are taken together, which costs less."""
+        turn, self._refreshes = self._refreshes, self._refreshes + 1
+        count = len(self.settings)
+        batch = BATCHED_SCANS if count > 2 * BATCHED_SCANS * CHECKED_PER_REFRESH else 1
+        if turn % batch or not count:
+            return []
+        paths, start = list(self.settings), turn * CHECKED_PER_REFRESH % count
+        return (paths[start:] + paths[:start])[: batch * CHECKED_PER_REFRESH]
+
+    def _awake_and_idle(self) -> tuple[list[MeteredUnit], list[UnitDemand]]:
+        """The units that are awake, and the demands of the others that keep their weights."""
+        units, awake, divided = self.units, self.idle.awake, self._divided
+        if units is not divided[0] or awake is not divided[1]:
+            idle = (e.unit for p, e in units.items() if not (p in awake or e.unit.may_idle))
+            demands = [UnitDemand(each.path, each.service_class, 0.0, 0.0) for each in idle]
+            measured = [each for path, each in units.items() if path in awake]
+            divided = self._divided = units, awake, measured, demands
+        return divided[2:]
 
     def _notice_kubelet(self) -> None:
         """Finds what the kubelet has written to the busy pods and above, for `steer` to undo."""

@@ -35,7 +35,10 @@ def read(path: str) -> str:
     # Plain descriptors, as pathlib would double the cost of an idle agent's measuring.
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        return b"".join(iter(lambda: os.read(descriptor, 65536), b"")).decode()
+        data = b""
+        while more := os.read(descriptor, 65536):
+            data += more
+        return data.decode()
     finally:
         os.close(descriptor)
 
@@ -186,25 +189,29 @@ class Cgroup:
         """The file whose first line changes whenever `usage_s` does."""
         return f"{self.cpu}/cpu.stat" if self.version == 2 else f"{self.accounting}/cpuacct.usage"
 
-    def usage_s(self) -> float:
-        if self.version == 2:
-            return self._statistic("usage_usec") / 1e6
-        return int(read(self.usage_file)) / 1e9
+    @property
+    def pressure_file(self) -> str | None:
+        return self.unified and f"{self.unified}/cpu.pressure"
+
+    def usage_s(self, read: Callable[[str], str] = read) -> float:
+        text = read(self.usage_file)
+        return _statistic(text, "usage_usec") / 1e6 if self.version == 2 else int(text) / 1e9
 
     def throttled_s(self) -> float:
         """The time for which the quota has stopped the cgroup, summed over CPUs."""
+        text = read(f"{self.cpu}/cpu.stat")
         if self.version == 2:
-            return self._statistic("throttled_usec") / 1e6
-        return self._statistic("throttled_time") / 1e9
+            return _statistic(text, "throttled_usec") / 1e6
+        return _statistic(text, "throttled_time") / 1e9
 
-    def waiting_s(self) -> list[float]:
+    def waiting_s(self, read: Callable[[str], str] = read) -> list[float]:
         """How long some task has waited for a CPU, and then how long all on a CPU have.
 
         The kernel averages both over the cgroup's busy CPUs. The second came with Linux 5.13, and
         there is neither without pressure accounting.
         """
         try:
-            lines = read(f"{self.unified}/cpu.pressure").splitlines() if self.unified else []
+            lines = read(path).splitlines() if (path := self.pressure_file) else []
         except OSError:  # Absent, or present and switched off.
             return []
         return [int(line.rpartition("total=")[2]) / 1e6 for line in lines]
@@ -256,9 +263,10 @@ class Cgroup:
     def weight_file(self) -> str:
         return f"{self.cpu}/cpu.weight" if self.version == 2 else f"{self.cpu}/cpu.shares"
 
-    def _statistic(self, key: str) -> int:
-        words = read(f"{self.cpu}/cpu.stat").split()
-        return int(words[words.index(key) + 1]) if key in words else 0
+
+def _statistic(text: str, key: str) -> int:
+    words = text.split()
+    return int(words[words.index(key) + 1]) if key in words else 0
 
 
 def find_cgroup(proc: Path = _SELF, path: str | None = None, pid: int | None = None) -> Cgroup:

@@ -165,7 +165,7 @@ class CgroupEnforcer:
     def counters(self) -> dict[str, CpuCounters]:
         work, totals, parent = self.home.work, {}, 0
         with contextlib.suppress(OSError):  # It has the last time of a class's cgroup that goes.
-            parent = work.folders[0].stat().st_ino
+            parent = os.stat(work.cpu).st_ino  # noqa: PTH116
             totals[parent] = CgroupCounter(None, work.usage_s())
         for name, group in self._classes.items():
             totals[group.inode] = CgroupCounter(name, group.usage.last, parent)

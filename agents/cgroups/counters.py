@@ -111,7 +111,8 @@ def used_between(
     for source in after.keys() & before.keys():
         earlier, now = before[source], after[source]
         if earlier.billed_s is not None and now.billed_s is not None:
-            found = [(n, s - earlier.billed_s.get(n, 0.0)) for n, s in now.billed_s.items()]
+            billed = () if now.billed_s is earlier.billed_s else now.billed_s.items()
+            found = [(name, s - earlier.billed_s.get(name, 0.0)) for name, s in billed]
         else:
             doubted = earlier.totals.items() if unwatched_s > UNWATCHED_S_MAX else ()
             seen = {inode: [each.service_class] for inode, each in doubted if each.service_class}

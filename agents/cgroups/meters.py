@@ -5,6 +5,7 @@ import math
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 
 from rackbank.agents.cgroups.cgroup import Cgroup, read, tightest_quota
 from rackbank.agents.cgroups.threads import (
@@ -33,11 +34,11 @@ class CounterRate:
     """How fast a counter of seconds has risen since it was last read."""
 
     def __init__(self, counter: Callable[[], float]) -> None:
-        self._counter = counter
+        self.counter = counter
         self.last = counter()
 
     def over(self, elapsed_s: float) -> float:
-        before, self.last = self.last, self._counter()
+        before, self.last = self.last, self.counter()
         return max(0.0, self.last - before) / elapsed_s
 
 
@@ -62,9 +63,11 @@ class CgroupMeter:
     CPUs, so the threads of a cgroup that waited are read too.
     """
 
-    def __init__(self, cgroup: Cgroup, context: MeterContext) -> None:
-        self.cgroup, self._context = cgroup, context
-        self.usage = CounterRate(cgroup.usage_s)
+    def __init__(
+        self, cgroup: Cgroup, context: MeterContext, read: Callable[[str], str] = read
+    ) -> None:
+        self.cgroup, self._context, self._read = cgroup, context, read
+        self.usage = CounterRate(partial(cgroup.usage_s, read))
         self._waited_s = cgroup.waiting_s() if context.use_pressure else []
         self._sampler: ThreadSampler | None = None
         self._estimate = ThreadEstimate(0.0, 0.0)
@@ -85,7 +88,7 @@ class CgroupMeter:
             throttled = min(1.0, rates.demand)
             self._uncounted_s += throttled * elapsed_s
         self._was_throttled = throttled > 0
-        return rates._replace(throttled=throttled)
+        return rates if throttled == rates.throttled else rates._replace(throttled=throttled)
 
     def _counted_rates(self, elapsed_s: float, throttled: float) -> CpuRates:
         usage, pressure = self.usage.over(elapsed_s), self._pressure(elapsed_s)
@@ -121,7 +124,7 @@ class CgroupMeter:
     def _pressure(self, elapsed_s: float) -> list[float]:
         if not (before := self._waited_s):
             return before
-        after = self._waited_s = self.cgroup.waiting_s()
+        after = self._waited_s = self.cgroup.waiting_s(self._read)
         return [max(0.0, b - a) / elapsed_s for a, b in zip(before, after, strict=False)]
 
     def _sample(self, usage: float, elapsed_s: float) -> None:

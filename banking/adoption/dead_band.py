@@ -207,6 +207,10 @@ class WriteLimiter:
         self._refilled_at, self._tokens = now, min(WRITES_BURST_MAX, self._tokens + earned)
         self._earlier, self._urgencies = self._urgencies, {}
 
+    def holds_pressing(self) -> bool:
+        """Whether this round has left a pressing error for a later one."""
+        return any(each[-1] == Urgency.PRESSING for each in self._urgencies.values())
+
     def allow(self, key: str, adjustment: Adjustment) -> dict[str, int]:
         """The part of an adjustment to write now. `key` identifies the error across rounds."""
         values = adjustment.values

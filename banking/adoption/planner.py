@@ -183,13 +183,16 @@ class WritePlan:
     """The same for quotas."""
     own: Controls = field(default_factory=lambda: Controls({}, {}))
     """By class, for rackbank's own cgroups, whose writes cost nothing."""
+    due: dict[str, float] = field(default_factory=dict)
     expected: dict[str, float] = field(default_factory=dict)
-    """The CPUs that each class will get with these weights."""
+    """The CPUs that each class should get, and those that it will get with these weights."""
     dead_band_ratios: dict[str, float] = field(default_factory=dict)
     """By class: the expected CPUs over those due. The integral correction must not fight this
     deliberate error."""
     held_by_request: set[str] = field(default_factory=set)
     """The pods that want more than they request, and that only their request gives so much."""
+    is_reused: bool = False
+    """Whether this is the last round's plan again, with nothing to write (see `reuse`)."""
 
 
 class WritePlanner:
@@ -282,6 +285,7 @@ class WritePlanner:
                 adjustment = self._adjust_weights(siblings, wanted, capacity)
                 plan.weights |= self._limiter.allow(path, adjustment)
         due, plan.expected = self._predict(children_of, plan)
+        plan.due = due
         errors = [abs(plan.expected[name] - cpus) for name, cpus in due.items()]
         self._errors_add_up = max(errors, default=0.0) > 1.25 * TOLERANCE * capacity
         plan.dead_band_ratios = {

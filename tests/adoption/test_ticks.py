@@ -10,7 +10,8 @@ from collections import Counter
 import pytest
 
 from rackbank.banking.adoption.measure import TICK_S_MAX, TickSmoother
-from rackbank.banking.adoption.planner import WritePlan, WritePlanner
+from rackbank.banking.adoption.planner import WritePlan
+from rackbank.banking.adoption.reuse import ReusingPlanner
 from rackbank.banking.adoption.units import CgroupState, UnitDemand
 from rackbank.banking.measure import ClassReading, Measurement
 from rackbank.banking.node import NodeController
@@ -37,7 +38,7 @@ class Node:
         self.queue = [(0.0, each.path, each.service_class) for each in self.work]
         heapq.heapify(self.queue)
         self.controller = NodeController(1.0)
-        self.planner = WritePlanner("/", None, 1.0, 1024, (2, 262_144))
+        self.planner = ReusingPlanner("/", None, 1.0, 1024, (2, 262_144))
         self.counts, self.rng, self.smoother, self.plan = counts, rng, TickSmoother(), WritePlan()
         self.used, self.writes = Counter(), 0
 

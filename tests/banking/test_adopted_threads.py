@@ -11,7 +11,8 @@ from rackbank.banking.adoption.measure import (
     total_rates,
     update_means,
 )
-from rackbank.banking.adoption.planner import UNSHARED_S, WritePlan, WritePlanner
+from rackbank.banking.adoption.planner import UNSHARED_S, WritePlan
+from rackbank.banking.adoption.reuse import ReusingPlanner
 from rackbank.banking.adoption.units import CgroupState, UnitDemand
 from rackbank.banking.measure import CpuRates, Measurement, NodeUse, reading_of
 from rackbank.banking.node import NodeController
@@ -35,7 +36,7 @@ class Node:
         """`units` maps paths to a class and a number of threads."""
         self.units, self.per_thread, self.now, self.writes = dict(units), per_thread, 0.0, 0
         self.states, self.loads, self.own_weights = {}, {}, {}
-        self.planner, self.plan = WritePlanner("/", OWN, CPUS, 100, (1, 10_000)), WritePlan()
+        self.planner, self.plan = ReusingPlanner("/", OWN, CPUS, 100, (1, 10_000)), WritePlan()
         self.controller, self.root = NodeController(CPUS), BudgetController()
 
     def weight(self, path):

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from rackbank.banking.adoption.planner import WritePlanner
+from rackbank.banking.adoption.reuse import ReusingPlanner
 from rackbank.banking.adoption.units import CgroupState, UnitDemand
 from rackbank.banking.water_filling import water_fill
 from rackbank.banking.weights import Controls
@@ -17,7 +17,7 @@ class Server:
 
     def __init__(self, cpus, threads, per_thread=False):
         self.cpus, self.threads, self.per_thread = cpus, {0: 0} | threads, per_thread
-        self.planner, self.now = WritePlanner("/", None, cpus, 100, (1, 10_000)), 0.0
+        self.planner, self.now = ReusingPlanner("/", None, cpus, 100, (1, 10_000)), 0.0
         self.states = {"/user.slice": CgroupState(100)}
 
     def state(self, user):

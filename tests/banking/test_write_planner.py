@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rackbank.banking.adoption.planner import WritePlanner
+from rackbank.banking.adoption.reuse import ReusingPlanner
 from rackbank.banking.adoption.units import CgroupState, UnitDemand
 from rackbank.banking.bandwidth import Bandwidth
 from rackbank.banking.water_filling import water_fill
@@ -22,7 +22,7 @@ class Kernel:
     def __init__(self, units, cpus=1.0, originals=None):
         """`units` maps paths to a class and a demand."""
         self.units, self.cpus, self.now, self.writes = dict(units), cpus, 0.0, 0
-        self.planner = WritePlanner("/", None, cpus, 100, (1, 10_000))
+        self.planner = ReusingPlanner("/", None, cpus, 100, (1, 10_000))
         self.settings = {}
         for path in units:
             while path != "/":

@@ -3,6 +3,8 @@
 The cgroups are real folders, so the scanner, the matcher and inotify are the real ones.
 """
 
+import errno
+import os
 import random
 import shutil
 from collections import Counter
@@ -92,11 +94,19 @@ class Kernel:
         return self._inodes[str(folder)]
 
 
+def pread(descriptor, size, offset, pread=os.pread):
+    """The open files of a cgroup that has gone can't be read."""
+    if not os.fstat(descriptor).st_nlink:
+        raise OSError(errno.ENODEV, "No such device")
+    return pread(descriptor, size, offset)
+
+
 class Node:
     """An agent's adoption on that kernel. `billed` outlasts the agent, as the history does."""
 
     def __init__(self, folder, monkeypatch):
         self.kernel, self._state = Kernel(folder), folder
+        monkeypatch.setattr(os, "pread", pread)
         monkeypatch.setattr(scanner, "subfolders", self.kernel.subfolders)
         monkeypatch.setattr(ledger, "inode_of", lambda cgroup: self.kernel.inode(cgroup.cpu))
         monkeypatch.setattr(
@@ -131,6 +141,7 @@ class Node:
     def stop(self):
         self._saved = {"adopted": self.ledger.counters._replace(billed_s=None)}
         self.ledger.watcher.close()
+        self.subtree.idle.close()
         self.ledger = None
 
     def brief(self, path, seconds):
