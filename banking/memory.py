@@ -15,7 +15,9 @@ from rackbank.policy.classes import Policy
 MIB = 1 << 20
 RESERVE_PARTS = 16
 """Whatever others hold, a cgroup may have one such part of a limit, or an equal part if that is
-less. So a user's shell survives in a lab that is full, and the sum stays under twice the limit."""
+less. So a user's shell survives in a lab that is full."""
+RESERVE_BYTES_MAX = 128 * MIB
+"""The reserve is for a shell. A larger one would let work that is spread out exceed its limit."""
 HEADROOM_PART, HEADROOM_BYTES_MIN = 1 / 8, 16 * MIB
 """The room that is left above a cgroup that is over, so that it survives its usual swings."""
 DEAD_BAND_PART = 1 / 8
@@ -81,7 +83,7 @@ def plan_limits(uses: Sequence[MemoryUse]) -> list[PlannedLimit]:
     held, counts = held_by_class(uses), Counter(limit for use in uses for limit in use.limits)
 
     def left_for(use: MemoryUse, limit: MemoryLimit) -> int:
-        reserve = limit.size // max(RESERVE_PARTS, counts[limit])
+        reserve = min(limit.size // max(RESERVE_PARTS, counts[limit]), RESERVE_BYTES_MAX)
         others = (held[limit] - use.held) // MIB * MIB
         return max(limit.size - others, _rounded_up(reserve))
 

@@ -45,6 +45,11 @@ def test_each_cgroup_of_a_class_may_have_what_the_others_leave():
     assert planned(use(990, in_force=1000), use(0)) == [1000, 63]
 
 
+def test_the_other_cgroups_of_a_full_class_get_only_what_a_shell_needs():
+    large = MemoryLimit("lab", 64_000 * MIB)
+    assert planned(use(64_000, large), *[use(0, large)] * 15)[1:] == [128] * 15
+
+
 def test_a_user_who_is_over_leaves_others_their_own_limits_within_the_parents():
     plans = plan_limits([use(900, ANA, LAB), use(50, BO, LAB)])
     assert [(each.size / MIB, each.cause) for each in plans] == [(1000, ANA), (700, LAB)]
