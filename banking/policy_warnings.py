@@ -7,8 +7,9 @@ targets that banking computes.
 from rackbank.banking.budgets import entitlements
 from rackbank.common.errors import quoted
 from rackbank.common.validation import key_path
-from rackbank.policy.classes import Policy, effective_leaf
-from rackbank.policy.match_rules import duplicate_rule_warnings
+from rackbank.policy.classes import Policy, ancestry, effective_leaf
+from rackbank.policy.match_rules import duplicate_rule_warnings, rules_of
+from rackbank.policy.workloads import POD_KINDS
 
 
 def policy_warnings(policy: Policy, capacity: float | None = None) -> list[str]:
@@ -26,7 +27,7 @@ def policy_warnings(policy: Policy, capacity: float | None = None) -> list[str]:
         for name, each in policy.tables.items()
         if each.half_life and name in policy.leaves and _sets(policy, name, "half_life")
     ]
-    warnings += duplicate_rule_warnings(policy)
+    warnings += duplicate_rule_warnings(policy) + pod_memory_warnings(policy)
     if capacity is None:
         return warnings
     all_busy = dict.fromkeys(policy.leaves, capacity)
@@ -43,6 +44,18 @@ def policy_warnings(policy: Policy, capacity: float | None = None) -> list[str]:
                 "and comes first, so a class that is busy everywhere gets more than is shown"
             )
     return warnings
+
+
+def pod_memory_warnings(policy: Policy) -> list[str]:
+    """Names each `node_memory_max` on, above or beneath a class that matches pods."""
+    with_pods = {rule.service_class for rule in rules_of(policy) if rule.kind in POD_KINDS}
+    above = {each for name in with_pods for each in ancestry(name)}
+    return [
+        f"{key_path('classes', name, 'node_memory_max')}: this doesn't bind pods, since a kill "
+        "would restart one; give them limits, or their namespace a ResourceQuota"
+        for name, each in policy.tables.items()
+        if each.node_memory_max and (name in above or not with_pods.isdisjoint(ancestry(name)))
+    ]
 
 
 def _sets(policy: Policy, name: str, key: str) -> bool:

@@ -23,6 +23,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey,
 from rackbank.agents import cluster_folder as files
 from rackbank.agents import json_files
 from rackbank.agents.folders import CONFIGURATION, write_file
+from rackbank.banking.policy_warnings import pod_memory_warnings
 from rackbank.common.errors import BadInput
 from rackbank.common.serialization import as_dict
 from rackbank.common.text import read_text
@@ -59,8 +60,10 @@ class ChartSettings:
 def read_values(chart: Path) -> tuple[str, Modes]:
     """The policy's text and the modes. Raises `BadInput` if the chart's agents can't use them."""
     text = read_text(chart / files.POLICY)
-    if parse_policy(text, "policy").jobs.enabled:
+    if (policy := parse_policy(text, "policy")).jobs.enabled:
         raise BadInput("policy: an agent in a pod runs no jobs; remove [jobs], or install on hosts")
+    if unbound := pod_memory_warnings(policy):  # Helm shows no warning.
+        raise BadInput(f"policy: {unbound[0]}")
     return text, parse_modes(read_text(chart / "mode.toml"), "mode and nodeModes")
 
 

@@ -13,7 +13,6 @@ from rackbank.common.aliases import Json
 if TYPE_CHECKING:
     from rich.progress import Progress
 
-OBSERVE_MODE_HINT = "Nothing is enforced yet. To begin: rackbank mode banking [--nodes HOSTLIST]"
 SIGNALS_NOTICE = (
     "shares are enforced by SIGSTOP and SIGCONT, which is coarser than cgroup weights. "
     "That is the fallback where cgroups can't be written"

@@ -3,9 +3,11 @@
 import contextlib
 from collections import Counter
 from datetime import datetime
+from pathlib import Path
 
 import click
 
+from rackbank.agents.folders import read_configuration
 from rackbank.clients.cli import class_rows, options, output
 from rackbank.clients.cli.output import counted, note, print_json, print_table, printable, warn
 from rackbank.clients.cluster import EVENTS_MAX, Cluster
@@ -30,7 +32,8 @@ def status(folder: str | None, as_json: bool) -> None:
     Example:
       rackbank status
     """
-    data = Cluster(folder).status()
+    cluster = Cluster(folder)
+    data = cluster.status()
     if as_json:
         print_json(data)
         return
@@ -59,13 +62,20 @@ def status(folder: str | None, as_json: bool) -> None:
     )
     for line in class_rows.describe_templates(data.get("templates", ())):
         click.echo(line)
+    if all(member.get("mode") == "observe" for member in data["members"]):
+        note(observe_mode_hint(cluster.folder))
     _print_status_warnings(data)
+
+
+def observe_mode_hint(folder: Path) -> str:
+    command = "rackbank mode banking [--nodes HOSTLIST]"
+    if read_configuration(folder).get("from_chart"):
+        command = "helm upgrade RELEASE CHART --reuse-values --set mode=banking"
+    return f"Nothing is enforced yet. To begin: {command}"
 
 
 def _print_status_warnings(data: Json) -> None:
     members, policy = data["members"], data["policy"]
-    if all(member.get("mode") == "observe" for member in members):
-        note(output.OBSERVE_MODE_HINT)
     if data["unlisted"]:
         warn(f"{counted(data['unlisted'], 'more member')} can't be reached, nor named")
     for name, count in Counter(member["name"] for member in members).items():
@@ -142,6 +152,8 @@ def shares(of: str, by: str | None, show_all: bool, folder: str | None, as_json:
         _print_breakdown(data, show_all)
     else:
         _print_shares(data, _describe_capacity(cluster, data), show_all)
+        if data["mode"] == "observe" and not data["nodes_by_mode"]:
+            note(observe_mode_hint(cluster.folder))
     if data.get("unreached"):
         warn(f"the manager of {listed(data['unreached'])} didn't answer, so that is left out")
 
@@ -186,8 +198,6 @@ def _print_shares(data: Json, capacity_text: str, show_all: bool) -> None:
         click.echo(line)
     if any("folded" in each for _, each in tree):
         note(f"--all lists each of the {len(data['classes']):,} classes.")
-    if data["mode"] == "observe" and not data["nodes_by_mode"]:
-        note(output.OBSERVE_MODE_HINT)
 
 
 def _print_breakdown(data: Json, show_all: bool) -> None:

@@ -12,6 +12,7 @@ from rackbank.agents.cluster_folder import new_document
 from rackbank.agents.kubernetes.chart import read_values, write_cluster_folder
 from rackbank.clients import BadInput, Failure
 from rackbank.clients.cli.agent import agent
+from rackbank.clients.cli.status import observe_mode_hint
 from rackbank.hierarchy.documents.keys import BadSignature
 from tests.kubernetes.rendering import CHART, helm_template, mount_chart_volume, pod_spec, render
 
@@ -77,6 +78,12 @@ def test_only_the_job_can_sign_and_agents_accept_what_it_signs(objects, tmp_path
     assert node.cluster_key() == job.cluster_key()
 
 
+def test_in_a_pod_the_way_out_of_observe_is_helm(objects, tmp_path):
+    assert "helm upgrade" in observe_mode_hint(folder_of(objects, AGENT, tmp_path).path)
+    (tmp_path / "cluster.toml").write_text("period = 1")
+    assert "rackbank mode banking" in observe_mode_hint(tmp_path)
+
+
 def test_no_document_but_the_folders_own_goes_without_a_signature(objects, tmp_path):
     documents = folder_of(objects, AGENT, tmp_path).load_documents()
     unsigned = documents.in_force["mode"]
@@ -106,6 +113,7 @@ def test_the_values_reach_every_pod_as_they_were_written(tmp_path):
     [
         ({"policy": "[classes.a]\nshaer = 1\n"}, 'did you mean "share"'),
         ({"policy": "[classes.a]\nshare = 1\n[jobs]\nenabled = true\n"}, "runs no jobs"),
+        ({"policy": '[classes.a]\nmatch.namespaces = ["a"]\nnode_memory_max = "1G"'}, "bind pods"),
         ({"nodeModes": {"banking": "n[1-"}}, r"n\[1-"),
     ],
 )

@@ -2,6 +2,7 @@
 
 import pytest
 
+from rackbank.banking.policy_warnings import policy_warnings
 from rackbank.common.errors import BadInput, Failure
 from rackbank.policy.access import own_class, require_access
 from rackbank.policy.file import parse_policy, shares_as_toml
@@ -142,3 +143,18 @@ def test_a_template_for_one_groups_jobs_is_closed_to_other_users():
     require_access(policy, "bio/ana", ANA)
     with pytest.raises(Failure, match="isn't open"):
         require_access(policy, "bio/bo", BO)
+
+
+@pytest.mark.parametrize(
+    ("limited", "matching", "count"),
+    [("k", "k/{namespace}", 1), ("k/{namespace}", "k", 1), ("web", "web", 1), ("web", "k", 0)],
+)
+def test_a_memory_limit_that_pods_would_escape_is_named(limited, matching, count):
+    tables = dict.fromkeys(("k", "k/{namespace}", "web"), "")
+    tables[limited] += 'node_memory_max = "1G"\n'
+    tables[matching] += 'match.namespaces = ["*"]\n'
+    if matching == "web":
+        del tables["k/{namespace}"]
+    policy = parse_policy("".join(f'[classes."{n}"]\n{keys}' for n, keys in tables.items()), "test")
+    warnings = [each for each in policy_warnings(policy) if "bind pods" in each]
+    assert [limited in each for each in warnings] == [True] * count
