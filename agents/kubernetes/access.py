@@ -126,8 +126,9 @@ def _current_context(path: Path) -> tuple[Json, Json]:
 
     try:
         config = yaml.safe_load(read_text(path))
-    except (yaml.YAMLError, RecursionError):
-        config = None
+    except (yaml.YAMLError, RecursionError) as error:  # Its own text could quote a key.
+        mark = getattr(error, "problem_mark", None)
+        raise BadInput(f"{path}:{mark.line + 1 if mark else 1}: bad YAML; correct it") from None
     if not isinstance(config, dict) or not config.get("clusters"):
         raise BadInput(f"{path}: not a kubeconfig, as it lists no clusters; name the kubelet's")
 

@@ -62,11 +62,16 @@ class ApiClient:
             _check_size(data)
         return _parse(data)
 
-    def pages(self, path: str, **query: str | int) -> Iterator[Json]:
-        """The pages of a list, which all show it as it was at one moment."""
+    def pages(self, path: str, version: str = "", **query: str | int) -> Iterator[Json]:
+        """The pages of a list, which all show it as it was at one moment, not before `version`.
+
+        Given a version, even 0, the server may answer from its cache. Otherwise it may read all
+        the cluster's pods from etcd, to select one node's.
+        """
         query["limit"] = PAGE_ITEMS
+        start = {"resourceVersion": version or "0", "resourceVersionMatch": "NotOlderThan"}
         for _ in range(PAGES_MAX):
-            page = self.get(path, **query)
+            page = self.get(path, **(query if "continue" in query else query | start))
             items = page.get("items", 0)
             if not (isinstance(page.get("metadata"), dict) and isinstance(items, list | None)):
                 raise _malformed()

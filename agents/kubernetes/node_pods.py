@@ -34,6 +34,8 @@ PODS_MAX = 5000
 ENDED_MAX = 500
 """So many pods that have left the API are remembered, since their cgroups may outlast them."""
 RETRY_S_MAX = 30.0
+_UNKNOWN_VERSION = 410, 504
+"""The answers to a version that is too old, or too new, as after etcd has been restored."""
 
 
 @dataclass(frozen=True)
@@ -114,12 +116,13 @@ class NodePods:
     def _follow_api(self, api: "ApiClient") -> None:
         from rackbank.agents.kubernetes.client import ApiRefused
 
-        version, selector, retry_s = "", "", self._tick_s
+        version, selector, retry_s, is_listed = "", "", self._tick_s, False
         while not self._closed.is_set():
             began_at, wait_s = time.monotonic(), 0.0
             try:
                 selector = selector or _selector(api)
-                version = version or self._list(api, selector)
+                if not is_listed:
+                    version, is_listed = self._list(api, selector, version), True
                 for kind, item in api.watch(PODS_PATH, version, fieldSelector=selector):
                     if self._closed.is_set():
                         return
@@ -130,8 +133,10 @@ class NodePods:
             except RackbankError as error:
                 refusal = error if isinstance(error, ApiRefused) else None
                 wait_s = refusal.retry_after_s if refusal else 0.0
+                if refusal and refusal.status in _UNKNOWN_VERSION and not is_listed:
+                    version = ""
                 # Only a list shows that the server is back: a watch may be silent for minutes.
-                version = ""
+                is_listed = False
                 if not (refusal and refusal.status == 410):  # Its version has only expired.
                     self._set_problem(str(error))
             if self.is_current and time.monotonic() - began_at > RETRY_S_MAX:
@@ -140,10 +145,10 @@ class NodePods:
             self._closed.wait(max(wait_s, retry_s * random.uniform(0.5, 1)))
             retry_s = min(2 * retry_s, RETRY_S_MAX)
 
-    def _list(self, api: "ApiClient", selector: str) -> str:
+    def _list(self, api: "ApiClient", selector: str, not_before: str = "") -> str:
         """Replaces all that is known, once the last page has come. Returns the list's version."""
         live: dict[str, PodRecord] = {}
-        for page in api.pages(PODS_PATH, fieldSelector=selector):
+        for page in api.pages(PODS_PATH, not_before, fieldSelector=selector):
             for item in page["items"] or ():
                 if (pod := _parsed(item)) and not _has_finished(item):
                     _add(live, pod)

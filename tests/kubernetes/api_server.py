@@ -132,13 +132,17 @@ class _Handler(BaseHTTPRequestHandler):
             self.list(query)
 
     def list(self, query):
+        if "continue" in query and query.keys() & {"resourceVersion", "resourceVersionMatch"}:
+            return self.reply(400, {"message": "a version is not allowed with continue"})
+        if int(query.get("resourceVersion", 0)) > len(self.server.events):
+            return self.reply(504, {"message": "Too large resource version"})
         with self.server.changed:
             pods = [each for each in self.server.pods.values() if _selects(query, each)]
             meta = {"resourceVersion": str(len(self.server.events))}
         start = int(query.get("continue", 0))
         if (end := start + int(query.get("limit", len(pods)))) < len(pods):
             meta["continue"] = str(end)
-        self.reply(200, {"metadata": meta, "items": pods[start:end]})
+        return self.reply(200, {"metadata": meta, "items": pods[start:end]})
 
     def watch(self, query, watch_round):
         api, sent = self.server, int(query["resourceVersion"])

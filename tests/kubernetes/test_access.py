@@ -104,7 +104,7 @@ def test_a_malformed_token_is_never_quoted(api):
     ("text", "cause"),
     [
         ("", "not a kubeconfig"),
-        ("a: [", "not a kubeconfig"),
+        ("clusters:\n\t- name: a", "config:2: bad YAML"),
         ("clusters: 7", "malformed"),
         ("clusters: [{cluster: {}}]", "server"),
         ("clusters: [{name: a}, {name: b}]", "several clusters"),

@@ -80,6 +80,23 @@ def test_a_watch_resumes_from_its_last_bookmark_without_a_list(api, start):
     assert sum("watch" not in query for _, query in api.requests) == 1
 
 
+def test_lists_may_come_from_the_servers_cache_and_go_back_only_after_a_restore(api, start):
+    def listed_from():
+        return [query["resourceVersion"] for _, query in api.requests if "watch" not in query]
+
+    for name in ("a", "b"):
+        api.put(pod_object("web", name))
+    pods = start()
+    wait_for(lambda: watches(api))
+    api.go_down()
+    wait_for(lambda: len(listed_from()) > 1)
+    assert listed_from()[:2] == ["0", "2"]
+    api.events.clear()
+    uid, api.refusal = api.put(pod_object("web", "restored")), None
+    wait_for(lambda: pods.get(uid))
+    assert listed_from()[-1] == "0"
+
+
 def test_an_expired_watch_lists_again_and_is_no_problem(api, start, capsys):
     pods = start()
     wait_for(lambda: watches(api))
