@@ -138,6 +138,8 @@ def with_requests(
 
 @lru_cache(maxsize=16)
 def _node_shares(policy: Policy, capacity: float) -> dict[str, NodeShare]:
+    if capacity and not any(map(_states_cpus, policy.classes.values())):
+        return _node_shares(policy, 0.0)  # The same at any capacity, and likelier to be cached.
     if capacity < 1e-6:
         capacity, policy = 1.0, policy.with_classes(map(_without_cpus, policy.classes.values()))
     busy = entitlements(policy, capacity, dict.fromkeys(policy.leaves, math.inf))
@@ -164,6 +166,10 @@ def _node_shares(policy: Policy, capacity: float) -> dict[str, NodeShare]:
         leaf: NodeShare(fraction[leaf], stated[leaf] or defaults.get(leaf, 0.0) * shrink)
         for leaf in policy.leaves
     }
+
+
+def _states_cpus(each: ServiceClass) -> bool:
+    return any(amount and not amount.relative for amount in (each.min, each.max))
 
 
 def _without_cpus(each: ServiceClass) -> ServiceClass:

@@ -114,6 +114,18 @@ def test_an_idle_service_is_not_read_but_stays_in_its_class_and_wakes_at_once(no
     assert node.subtree.measure()["web"][0].meter.load.usage > 0
 
 
+def test_an_idle_service_in_no_class_is_not_read_until_it_works(node):
+    node.kernel.create(unit := "system.slice/a.service")
+    node.start(POLICY)
+    for _ in range(meters.QUIET_PERIODS + 1):
+        node.subtree.measure()
+    assert not node.subtree.measure()
+    assert not node.subtree.idle.has_classes
+    assert f"/test/{unit}" in {each.path for each in node.subtree.work({})}
+    node.kernel.run(unit, 1)
+    assert [each.unit.path for each in node.subtree.measure()[None]] == [f"/test/{unit}"]
+
+
 def test_time_that_still_waits_for_a_name_when_the_agent_stops_is_unknown(node, users):
     node.start(POLICY)
     users.is_up.clear()
@@ -128,7 +140,8 @@ def test_time_that_still_waits_for_a_name_when_the_agent_stops_is_unknown(node, 
     [("DOM\\ana", "DOM%5Cana"), ("a b", "a%20b"), ("", "uid~2001"), ("x" * 200, "")],
 )
 def test_an_id_that_is_used_again_is_billed_to_its_new_name(node, users, monkeypatch, name, part):
-    monkeypatch.setattr(scanner, "NEW_LOGIN_S", 0.5)
+    monkeypatch.setattr(scanner, "NEW_LOGIN_S", 3600)
+    monkeypatch.setattr("rackbank.agents.directory.FIRST_ANSWER_S", 3600)
     session = log_in(node, 2001)
     node.start(POLICY)
     node.kernel.run(session, 1)

@@ -2,11 +2,14 @@
 
 import contextlib
 import json
+from unittest.mock import Mock
 
 import pytest
+import trio
 from rich.console import Console
 
 from rackbank.agents.adoption import meters
+from rackbank.agents.adoption.enforcer import AdoptingEnforcer
 from rackbank.agents.adoption.originals import OriginalSetting
 from rackbank.agents.adoption.plan import AdoptionPlanHandler, local_adoption_plan
 from rackbank.agents.adoption.watcher import FileWatcher
@@ -186,6 +189,26 @@ def test_a_reset_is_undone_without_waiting_for_a_period(kubelet, node):
     node.subtree.restore_originals()
     node.subtree.undo_resets()
     assert (best_effort.weight(), burstable.weight()) == (1, 50)
+
+
+async def test_a_running_agent_undoes_a_reset_between_periods(kubelet, node):
+    busy = kubelet.start("a"), kubelet.start("b", "burstable", 0.1)
+    best_effort, controls = kubelet.cgroup(busy[0]).parent(), Controls({"a": 0.75, "b": 0.25}, {})
+    node.start(POLICY)
+    kubelet.steer(POLICY, controls, busy)
+    adopter = AdoptingEnforcer(Mock(cpus=1.0), node.subtree, Mock(policy=POLICY))
+    adopter._steer(controls, exactly=False)
+    planned, undone = best_effort.weight(), []
+    undo_resets = node.subtree.undo_resets
+    node.subtree.undo_resets = lambda: undo_resets() or undone.append(best_effort.weight())
+    with contextlib.closing(adopter), trio.fail_after(60):
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(adopter.run)
+            best_effort.set_weight(1)
+            while not undone:  # noqa: ASYNC110
+                await trio.sleep(0.01)
+            nursery.cancel_scope.cancel()
+    assert undone[0] == planned > 1
 
 
 def test_a_resize_is_seen_even_if_the_kubelet_writes_the_weight_in_force(kubelet, node):

@@ -222,3 +222,28 @@ def test_root_can_log_in_even_where_no_agent_is_left_to_make_room():
     kernel = Kernel({"/user.slice/user-9.slice": ("research", 1), "/vm/y": ("web", 1)})
     kernel.step({"web": 1.0, "research": 1e-9})
     assert kernel.weight("/user.slice") / kernel.weight("/vm") >= 0.02
+
+
+def test_a_plan_for_many_steady_units_serves_four_periods():
+    kernel = Kernel(crowd(lambda number: float(number % 10 == 0)))
+    assert [kernel.step().is_reused for _ in range(8)] == [False, True, True, True] * 2
+    few = Kernel({"/s/a": ("web", 1), "/s/b": ("batch", 1)})
+    assert not any(few.step().is_reused for _ in range(3))
+
+
+@pytest.mark.parametrize("change", ["woken", "weights", "quota", "ceiling", "reset", "policy"])
+def test_a_change_among_many_units_is_planned_for_at_once(change):
+    kernel, path = Kernel(crowd(lambda number: float(number % 10 == 0))), "/system.slice/u1.service"
+    kernel.step()
+    assert kernel.step().is_reused
+    if change == "woken":
+        kernel.units[path] = "web", 1.0
+    if change == "reset":
+        kernel.settings[path].weight = None
+    options = {
+        "weights": {"weights": SHARES | {"web": 0.65}},
+        "quota": {"quotas": {"web": 0.3}},
+        "ceiling": {"ceilings": {"web": 0.7}},
+        "policy": {"exactly": True},
+    }
+    assert not kernel.step(**options.get(change, {})).is_reused
