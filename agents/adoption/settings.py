@@ -185,7 +185,8 @@ class SettingsWriter:
         setting = CgroupState(round(weight or cgroup.default_weight), quota)
         # A setting that somebody has changed counts as not set, so the next write saves the change.
         if saved := self._saved(handle, "weight"):
-            original = self._changes.with_changes(saved)
+            is_as_written = not saved.unit and saved.is_ours(weight)
+            original = saved if is_as_written else self._changes.with_changes(saved)
             setting.weight = setting.original_weight if original == saved else None
             setting.original_weight = round(original.value or cgroup.default_weight)
         if saved := self._saved(handle, "quota"):
