@@ -428,17 +428,17 @@ class WritePlanner:
                 relative = value / self._default_weight
             return effective_weight(relative, each.runnable, per_thread=self._per_thread)
 
-        def descend(path: str, surplus: float) -> None:
+        # A recursive closure would be a cycle, and keep every plan until garbage is collected.
+        pending = [(self._root, 0.0)] if children_of else []
+        while pending:
+            path, surplus = pending.pop()
             siblings = children_of[path]
             cpus = max(0.0, sum(each.due for each in siblings) + surplus)
             parts = water_fill(cpus, [(weight(each), 0.0, each.demand) for each in siblings])
             for each, part in zip(siblings, parts, strict=True):
                 if each.path in children_of:
-                    descend(each.path, part - each.due)
+                    pending.append((each.path, part - each.due))
                 elif not each.is_unmanaged:
                     due[each.group] += each.due
                     given[each.group] += part
-
-        if children_of:
-            descend(self._root, 0.0)
         return dict(due), dict(given)

@@ -1,5 +1,6 @@
 """The weights that are written, judged by a kernel that shares CPU level by level."""
 
+import gc
 import random
 from collections import Counter
 
@@ -8,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rackbank.banking.adoption.reuse import ReusingPlanner
-from rackbank.banking.adoption.units import CgroupState, UnitDemand
+from rackbank.banking.adoption.units import CgroupClaim, CgroupState, UnitDemand
 from rackbank.banking.bandwidth import Bandwidth
 from rackbank.banking.water_filling import water_fill
 from rackbank.banking.weights import Controls
@@ -247,3 +248,14 @@ def test_a_change_among_many_units_is_planned_for_at_once(change):
         "policy": {"exactly": True},
     }
     assert not kernel.step(**options.get(change, {})).is_reused
+
+
+def test_planning_leaves_nothing_for_the_garbage_collector():
+    kernel = Kernel({"/s/a": ("web", 1), "/s/b": ("batch", 1)})
+    gc.disable()
+    try:
+        claims = sum(type(each) is CgroupClaim for each in gc.get_objects(0))
+        kernel.step()
+        assert sum(type(each) is CgroupClaim for each in gc.get_objects(0)) == claims
+    finally:
+        gc.enable()
