@@ -102,6 +102,7 @@ def _has_same_load(basis: _Basis, capacity: float, work: Sequence[UnitDemand]) -
         return (
             (before.path, before.service_class) == (now.path, now.service_class)
             and is_close(before.demand, now.demand)
+            and not (now.is_instance and before.demand < LIGHT_CPUS <= now.demand)
             and is_close(max(1.0, before.runnable), max(1.0, now.runnable))
             and (now.service_class is not None or is_close(before.usage, now.usage))
         )

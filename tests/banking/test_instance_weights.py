@@ -123,3 +123,11 @@ def test_weights_are_not_scaled_up_while_root_wants_many_cpus():
     server = Server(128, dict.fromkeys([0, 1, 2, 3], 200))
     server.step({1: 68, 2: 30, 3: 2})
     assert server.usage()[0] > 0.22 * 128
+
+
+def test_a_user_whose_demand_creeps_up_is_weighed_as_soon_as_it_counts():
+    shares = labs(10, 10, 10)
+    server = Server(1, dict.fromkeys(shares, 1) | {1: 0.015})
+    server.step(shares)
+    server.threads[1] = 0.025
+    assert "/user.slice/user-1.slice" in server.step(shares)
