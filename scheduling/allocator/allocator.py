@@ -14,6 +14,7 @@ from typing import assert_never
 from rackbank.policy.access import present_class
 from rackbank.scheduling import environment
 from rackbank.scheduling.access import AccessControl
+from rackbank.scheduling.allocator.bad_nodes import BadNodeList
 from rackbank.scheduling.allocator.classes import AllocatorClasses
 from rackbank.scheduling.allocator.drf import DrfQueue
 from rackbank.scheduling.allocator.handlers import RootHandlers, WarmUp
@@ -68,6 +69,7 @@ class Allocator:
         preemptor = Preemptor(clock, classes, pool, EvictionTracker(outbox, pool))
         self._reclaimer = Reclaimer(clock, classes, rng, pool, preemptor)
         self.placer = Placer(clock, outbox, member, classes, rng, pool, self.choose_cache)
+        self._bad_nodes = BadNodeList(clock, requests)
         self._warm_up = WarmUp(clock, member, pool)
         self._jobs = JobDirectory(clock, rng, pool)
         self._departures = departures = Departures(clock, member, pool)
@@ -136,6 +138,7 @@ class Allocator:
         self._vms.tick()
         self._warm_up.tick()
         self.classes.tick()
+        self._bad_nodes.review()
         for request in list(self._requests.values()):
             if self.clock.has_passed(OWNER_TIMEOUT_HEARTBEATS, request.last_request_at):
                 self._forget(request)
@@ -263,6 +266,8 @@ class Allocator:
         leaf = request.resources.service_class
         request.latest, request.address, request.last_request_at = message, address, now
         request.move_to(leaf)
+        self._bad_nodes.on_results(request, message.results)
+        self._bad_nodes.advise(request)
         self._waiting[request] = None
         for lease_id in message.seen:
             request.unseen.pop(lease_id, None)
@@ -276,6 +281,7 @@ class Allocator:
         owner, request = withdraw.owner, self._requests.get(withdraw.owner)
         if request and withdraw.epoch >= request.latest.epoch:
             self._forget(request)
+            self._bad_nodes.on_results(request, withdraw.results)
             for entry in request.leases.values():  # The owner may not know of all its leases.
                 release = leases.ReleaseLease(entry.lease.id, owner, withdraw.epoch)
                 self.outbox.send(entry.lease.address, release)

@@ -239,7 +239,7 @@ def slots_for(pool: NodePool, request: LeaseRequest) -> int:
 def _usable_specs(pool: NodePool, request: LeaseRequest) -> list[tuple[NodeSpec, int]]:
     """The kinds of open node that suit a request, with counts. A count of -1 cancels one node."""
     resources, uid = request.resources, request.latest.user.uid
-    unwanted = {*request.latest.avoid, *request.declined_until}
+    unwanted = {*request.avoided, *request.declined_until}
     if resources.strict:
         nodes = pool.named_nodes(resources)
         specs = [(node.spec, 1) for node in nodes if node.is_open and node.name not in unwanted]

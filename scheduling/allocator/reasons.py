@@ -36,6 +36,8 @@ def pending_reason(
     if slots < count:
         return f"no open node can hold {wanted}{_closed_nodes(request)}"
     whose = holders.on_nodes(request)
+    if request.bad_nodes:
+        whose += f"; it avoids {listed(request.bad_nodes)}, where other jobs keep failing"
     if slots <= len(request.leases):
         return "it has every node that suits it"
     if request.reserved:

@@ -40,6 +40,8 @@ class LeaseRequest:
     """The nodes that a framework has declined, and those that keep refusing this owner's leases."""
     refusals: Counter[str] = field(default_factory=Counter)
     """How many of the owner's leases each node has refused in a row."""
+    bad_nodes: tuple[str, ...] = ()
+    """The nodes on which other jobs like this one keep failing."""
     # What the next `AllocateResponse` will carry.
     unsent: list[messages.Lease] = field(default_factory=list)
     offers: dict[str, messages.Offer] = field(default_factory=dict)
@@ -81,6 +83,10 @@ class LeaseRequest:
         return self.pool.by_owner.get(self.latest.owner, {})
 
     @property
+    def avoided(self) -> tuple[str, ...]:
+        return self.latest.avoid + self.bad_nodes
+
+    @property
     def queue_entry(self) -> QueueEntry:
         name = self.resources.service_class
         return QueueEntry(self.owner, name, self.created_at, self.promoted_until is not None)
@@ -118,7 +124,7 @@ class LeaseRequest:
             and node.accepts_leases
             and spec_matches(node.spec, self.resources.labels, self.latest.user.uid)
             and node.name not in self.declined_until
-            and node.name not in self.latest.avoid
+            and node.name not in self.avoided
         )
 
     def slots_if_empty(self, node: PoolNode) -> int:

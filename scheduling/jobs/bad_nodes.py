@@ -10,15 +10,19 @@ the other nodes give a verdict.
     run nothing yet                            wait for the result of a task that is sent to one
 
 A task that succeeds on the node, or an excused one that fails elsewhere too, shortens the streak.
+The root is told the verdicts, for the sake of later jobs (`allocator/bad_nodes.py`).
 """
 
 import math
-from collections.abc import Iterable
+import re
+import zlib
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from rackbank.scheduling.environment import SchedulerClock
 from rackbank.scheduling.jobs.journal import describe_outcome
 from rackbank.scheduling.leases.client import OwnedLease
+from rackbank.scheduling.leases.messages import NodeResult
 from rackbank.scheduling.leases.task_queue import TaskEnded
 
 STREAK_MIN = 3
@@ -32,8 +36,16 @@ FAILING_NODES_MAX = 4
 """Once more nodes than this fail, and they are the majority, the job is at fault."""
 _EVIDENCE = ("exited", "signalled", "timed_out", "not_started")
 """The outcomes that a node may have caused. A memory limit, say, is the same on every node."""
+_RUNS_ANOTHER = re.compile(rb"(ba|da|z)?sh|env|python[0-9.]*|perl|ruby|Rscript|julia|node|java")
 
 Attempt = tuple[OwnedLease, TaskEnded]
+
+
+def program_of(argv: Sequence[bytes]) -> int:
+    """A hash of a command's program, and if that is an interpreter, of its script's first word."""
+    words = [each.split(maxsplit=1)[0] for each in argv[:8] if each.strip() and each[:1] != b"-"]
+    is_interpreted = words and _RUNS_ANOTHER.fullmatch(words[0].rpartition(b"/")[2])
+    return 1 + zlib.crc32(b" ".join(words[: 2 if is_interpreted else 1]))
 
 
 @dataclass(slots=True, eq=False)
@@ -56,7 +68,10 @@ class _NodeRecord:
 class BadNodeDetector:
     """Judges the nodes of one job. Each failure that it withholds comes from `take_settled`."""
 
-    def __init__(self, clock: SchedulerClock) -> None:
+    def __init__(self, clock: SchedulerClock, tasks: int) -> None:
+        self._can_judge = tasks >= STREAK_MIN
+        self.results: list[NodeResult] = []
+        """What the root has yet to be told. A job too small to judge nodes tells each failure."""
         self._clock, self._settled = clock, list[Attempt]()
         self._nodes: dict[str, _NodeRecord] = {}
         self._suspects: dict[str, _NodeRecord] = {}
@@ -80,9 +95,13 @@ class BadNodeDetector:
         node = self._nodes.get(name) or self._nodes.setdefault(name, _NodeRecord())
         excused_from = self._excused_from.pop(ended.task, None)
         if ended.succeeded:
+            if not node.succeeded or name in self._suspects:
+                self.results.append((name, "succeeded"))
             self._on_success(name, node, began_at)
             return False
         node.is_failing = True
+        if not (self._can_judge or has_failed_before):
+            self.results.append((name, "failed"))
         if self._is_job_at_fault:
             return False
         if excused_from in self._suspects and node.succeeded and name not in self._suspects:
@@ -169,6 +188,7 @@ class BadNodeDetector:
             if clock.now >= node.avoided_until:
                 node.avoided_until = clock.after(AVOID_HEARTBEATS * 2**node.times_avoided)
                 node.times_avoided += 1
+                self.results.append((name, "bad"))
             while node.withheld:
                 self._excuse(name, *node.withheld.pop(0))
         elif (failing and not ages) or failing > max(unknown, FAILING_NODES_MAX):

@@ -13,7 +13,7 @@ from functools import partial
 from rackbank.common.rpc import Coroutine
 from rackbank.scheduling.environment import MemberView, SchedulerClock, SchedulerOutbox
 from rackbank.scheduling.jobs import dependencies, journal
-from rackbank.scheduling.jobs.bad_nodes import BadNodeDetector
+from rackbank.scheduling.jobs.bad_nodes import BadNodeDetector, program_of
 from rackbank.scheduling.jobs.dependencies import Dependencies
 from rackbank.scheduling.jobs.journal import JournalItem
 from rackbank.scheduling.jobs.leasing import first_request, queue_depth
@@ -54,7 +54,8 @@ class JobMaster:
         """It has no command until the job has a lease, so that waiting takes little memory."""
         self._is_reading_command = self._has_command = False
         self._array = array = TaskArray(spec.tasks, spec.retries, spec.selected)
-        self._totals, self._bad_nodes = ResultTotals(), BadNodeDetector(clock)
+        self._totals, self._bad_nodes = ResultTotals(), BadNodeDetector(clock, spec.task_count)
+        self._program = program_of(whole.command.argv)
         is_placed = bool(spec.inputs or spec.resources.together)
         self._retries = RetryPlanner(clock, array, self._bad_nodes, is_placed)
         after = Dependencies(clock, self._member, lambda: replica.job.spec.after)
@@ -71,8 +72,7 @@ class JobMaster:
             self._backlog = BacklogReporter(outbox, job, epoch, self._array, access)
         self._speculator = Speculator(clock, self._rule) if spec.command.is_watched else None
         self._gang = Gang(array) if spec.resources.together else None
-        self._received: dict[str, int] = {}
-        self._output = OutputLimit()
+        self._received, self._output = dict[str, int](), OutputLimit()
         self._mean_s: float | None = None
         self._is_cancelled = self._is_finishing = self._is_stopped = False
         self._is_open = self._is_final = False
@@ -212,6 +212,7 @@ class JobMaster:
             return
         clock, serial = self._clock, self._backlog.serial if self._backlog else 0
         request = first_request(self._replica.job, self._epoch, clock, self._member, serial)
+        request = replace(request, program=self._program)
         stored, self._received = self._received, {}
         self.lease_client = LeaseClient(clock, self._outbox, self._member, request, self, stored)
         if self._after:

@@ -66,6 +66,8 @@ class RetryPlanner:
         """Has the nodes judged. `ready` has the leases, with when each last began a task."""
         bad_nodes, array = self._bad_nodes, self._array
         bad_nodes.review((each.lease.node, at) for each, at in ready.items() if each.orders)
+        while bad_nodes.results:
+            client.report(bad_nodes.results.pop(0))
         if bad_nodes.trial and array.unfinished == 1:  # Too few have failed to be worth a rerun.
             bad_nodes.blame_job()
         if bad_nodes.trial and not array.waiting:

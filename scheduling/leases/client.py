@@ -91,6 +91,7 @@ class LeaseClient:
         self._more = 0
         self._seen: list[str] = []
         """The new leases to acknowledge in the next request."""
+        self._results: list[messages.NodeResult] = []
         self._faulty_until: dict[str, float] = {}
         self._resizes: dict[str, Resources] = {}
         self._repeated_at, self._repeated_to = -math.inf, member.root
@@ -115,6 +116,12 @@ class LeaseClient:
         self._faulty_until[node] = self._clock.after(AVOID_HEARTBEATS)
         self.last_fault = f"node {node} {fault}"
         self._outbox.defer(self._send_request)
+
+    def report(self, result: messages.NodeResult) -> None:
+        """Tells the root of a failure at once, and of a success with the next request."""
+        self._results.append(result)
+        if result[1] != "succeeded":
+            self._outbox.defer(self._send_request)
 
     def run_tasks(
         self,
@@ -150,8 +157,8 @@ class LeaseClient:
         self._send_release(owned.lease)
 
     def close(self) -> None:
-        request = self._request
-        self._outbox.send_to_root(messages.WithdrawRequest(request.owner, request.epoch))
+        request, results = self._request, tuple(self._results)
+        self._outbox.send_to_root(messages.WithdrawRequest(request.owner, request.epoch, results))
         for owned in list(self.leases.values()):
             self.release(owned)
         self.abandon()
@@ -313,8 +320,9 @@ class LeaseClient:
             backlog_serial=self.backlog_serial,
             resizes=dict(self._resizes),
             repeat=repeat,
+            results=tuple(self._results),
         )
-        self._seen = []
+        self._seen, self._results = [], []
         if repeat:
             self._repeated_at, self._repeated_to = self._clock.now, self._member.root
         self._outbox.send_to_root(self._request)

@@ -6,7 +6,7 @@ Messages carry state rather than changes, and are repeated, so a lost one costs 
 
 import itertools
 from dataclasses import dataclass, field
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
@@ -33,6 +33,8 @@ Label = Annotated[str, Field(pattern=limits.LABEL_PATTERN)]
 Labels = Annotated[tuple[Label, ...], Field(max_length=limits.LABELS_MAX)]
 Places = Annotated[tuple[Name | Location, ...], Field(max_length=limits.PLACES_MAX)]
 UnixId = Annotated[int, Field(ge=0, lt=2**32 - 1)]
+NodeResult = tuple[Name, Literal["succeeded", "failed", "bad"]]
+"""How a task fared on a node, or "bad" if the job has found that the node fails what others run."""
 LeaseSizes = Annotated[tuple[PositiveResources, ...], Field(max_length=limits.LEASES_PER_NODE_MAX)]
 
 
@@ -194,6 +196,10 @@ class AllocateRequest:
     is_vm: bool = False
     name: Annotated[str, Field(max_length=limits.NAME_CHARS_MAX)] = ""
     """For a session: the name under which `rackbank jobs` lists it."""
+    program: Count = 0
+    """For a job: a hash of what it runs, by which the root compares jobs to find bad nodes."""
+    results: tuple[NodeResult, ...] = ()
+    """Those since the last request."""
 
 
 @message("Withdraw")
@@ -202,6 +208,7 @@ class WithdrawRequest:
 
     owner: Id
     epoch: Count
+    results: tuple[NodeResult, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

@@ -281,7 +281,7 @@ class ProblemBuilder:
         for each in sorted(ready, key=lambda each: (each.created_at, each.owner)):
             if each.outstanding or (method in PREEMPTIVE_METHODS and each.leases):
                 uid = any(spec.only_uid for spec in pool.open_specs) and each.latest.user.uid
-                kind = each.resources, each.latest.avoid, tuple(each.reserved), uid
+                kind = each.resources, each.avoided, tuple(each.reserved), uid
                 alike.setdefault(kind, []).append(each)
         nodes_for = {tuple(jobs): jobs[0].nodes_with_room() for jobs in alike.values()}
         self.admitted = self._admit(nodes_for, others, method)

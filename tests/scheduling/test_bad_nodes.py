@@ -1,10 +1,15 @@
 """A node that fails what others run is avoided, and tasks that fail by themselves still fail."""
 
+from dataclasses import replace
+
 import pytest
 
 from rackbank.scheduling import local_requests
+from rackbank.scheduling.jobs.bad_nodes import program_of
+from rackbank.scheduling.jobs.messages import JobSpec
 from rackbank.sims.jobs.runner import TaskBehaviour
-from tests.scheduling.cluster import JobCluster, need
+from rackbank.sims.jobs.schedulers import USER
+from tests.scheduling.cluster import JobCluster, command, need
 from tests.simulated import racks
 
 
@@ -121,3 +126,70 @@ def test_a_failing_job_does_not_wait_long_for_nodes_that_others_fill():
     cluster.submit(need(), 4)
     cluster.sleep(3)
     assert cluster.finish(cluster.submit(need(), 20), limit=35)["failed"] == 20
+
+
+def submit_each(cluster, count, *argv, user=USER, wanted=None, **fields):
+    spec = JobSpec("one", wanted or need(), command(1)._replace(argv=(*argv, b"1")), **fields)
+    return [cluster.request(local_requests.SubmitJob(spec), user=user)["id"] for _ in range(count)]
+
+
+def failures(cluster, jobs):
+    return sum(cluster.finish(job)["failed"] for job in jobs)
+
+
+@pytest.mark.parametrize(("seed", "slots", "retries"), [(1, 1, 0), (2, 2, 0), (3, 1, 1)])
+def test_jobs_of_one_task_learn_of_a_bad_node_from_each_other(seed, slots, retries):
+    cluster = with_bad_node(seed, slots, 0.001, working_s=1)
+    jobs = submit_each(cluster, 50, b"solve", retries=retries)
+    assert failures(cluster, jobs) <= (0 if retries else 3)
+
+
+def test_what_one_job_found_spares_later_ones_until_the_node_is_tried_again():
+    cluster = cluster_with(lambda node, *_: (0.01, 1) if node == bad else (2, 0))
+    bad = "r1n2"
+    assert 0 < failures(cluster, submit_each(cluster, 1, b"solve", tasks=10)) <= 3
+    jobs = submit_each(cluster, 5, b"solve")
+    cluster.sleep(1)
+    assert "it avoids r1n2, where other jobs keep failing" in cluster.job(jobs[-1])["reason"]
+    assert not failures(cluster, jobs)
+    only_there = need(places=(bad,), strict=True)
+    assert cluster.finish(*submit_each(cluster, 1, b"solve", wanted=only_there), 2)["failed"]
+    bad = None
+    cluster.sleep(60)
+    submit_each(cluster, 5, b"solve")
+    cluster.sleep(1)
+    assert len(cluster.leases()) == 5
+
+
+@pytest.mark.parametrize(
+    ("failed", "is_avoided"),
+    [
+        ([(1000, b"a")], False),
+        ([(1000, b"a"), (1000, b"b")], True),
+        ([(1001, b"a"), (1001, b"b")], False),
+        ([(1001, b"a"), (1002, b"a")], True),
+    ],
+)
+def test_who_else_avoids_a_node_depends_on_whose_programs_it_fails(failed, is_avoided):
+    cluster = with_bad_node(1, 1, 0.001)
+    for uid, program in failed:
+        failures(cluster, submit_each(cluster, 1, program, user=replace(USER, uid=uid), tasks=10))
+    assert failures(cluster, submit_each(cluster, 5, b"other")) == (not is_avoided)
+
+
+def test_jobs_that_fail_everywhere_run_once_each_and_wait_for_nothing():
+    cluster = cluster_with(lambda *_: (0.01, 1) if cluster.now > 6 else (999, 0))
+    cluster.submit(need(), 4)
+    cluster.sleep(3)
+    for _ in range(8):
+        assert cluster.finish(*submit_each(cluster, 1, b"false"), limit=1)["failed"] == 1
+    assert len(cluster.starts) == 4 + 8
+
+
+def test_a_program_is_told_by_its_name_or_its_script_and_not_by_its_arguments():
+    def program(text):
+        return program_of(text.encode().split(b","))
+
+    assert program("gzip,a") == program("gzip,-9,b") != program("xz,a")
+    assert program("sh,-c,./fit 1") == program("sh,-c,./fit 2") != program("sh,-c,./plot 1")
+    assert program("/bin/python3,-u,a.py,1") != program("/bin/python3,-u,b.py,1")
