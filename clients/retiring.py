@@ -34,6 +34,7 @@ def forget(folder: Path, targets: Collection[str], *, force: bool) -> Json:
     # The names of a rack's members can be lost with the rack's managers, but their hours tell.
     stored = _review_hours(folder, unlisted, []).get("stored", ()) if unlisted else ()
     refused = [name for name in unlisted if not (name in stored or status["unlisted"])]
+    refused = [name for name in refused if not _review_replicas(folder, [name], []).get("stranded")]
     refused += [each["name"] for each in meant if each["name"] in known and not is_gone(each)]
     ask(folder, "ForgetMembers", names=refused)  # It says why not, or that this user may not.
     gone = [each["name"] for each in meant if is_gone(each)] + unlisted
@@ -54,11 +55,14 @@ def forget(folder: Path, targets: Collection[str], *, force: bool) -> Json:
         )
     result: Json = ask(folder, "ForgetMembers", names=known, domains=within)
     result["forgotten"] = sorted({*result["forgotten"], *unlisted}, key=natural_sort_key)
-    found = _await_copies(folder, result["forgotten"], warnings, forget=True)
+    # A member that is only silent may be running beyond a partition, and be told the same there.
+    stopped = gone if force else [each["name"] for each in meant if each["state"] == "left"]
+    found = _await_copies(folder, result["forgotten"], warnings, forget=True, stopped=stopped)
     if stranded := found.get("stranded"):
         warnings.append(
             f"most replicas of {listed(stranded)} are gone; start one of them again, or else "
-            "`cancel` a job, and `vm start --force` or `vm destroy --force` a VM"
+            "`cancel` a job, and `vm start --force` or `vm destroy --force` a VM; if it had "
+            "just two, make sure that the other is off, and forget it again with --force"
         )
     return result | ({"warnings": warnings} if warnings else {})
 
@@ -67,7 +71,7 @@ def evacuate(folder: Path, drained: Collection[str]) -> list[str]:
     """Waits until stopping the drained members would strand nothing. Returns any warnings."""
     warnings: list[str] = []
     _review_hours(folder, [], warnings)
-    _await_copies(folder, drained, warnings, forget=False)
+    _await_copies(folder, drained, warnings)
     return warnings
 
 
@@ -103,10 +107,10 @@ def _review_hours(folder: Path, forgotten: list[str], warnings: list[str]) -> Js
 
 
 def _review_replicas(
-    folder: Path, names: Collection[str], warnings: list[str], *, forget: bool = False
+    folder: Path, names: Collection[str], warnings: list[str], **fields: object
 ) -> Json:
     try:
-        return ask_about_jobs(folder, "ReviewMembers", names=[*names], forget=forget)
+        return ask_about_jobs(folder, "ReviewMembers", names=[*names], **fields)
     except Failure as error:
         # An agent of release 0.5 can't move replicas, and says to upgrade it.
         if str(error) != JOBS_ARE_OFF and not str(error).endswith("upgrade it"):
@@ -115,11 +119,11 @@ def _review_replicas(
 
 
 def _await_copies(
-    folder: Path, names: Collection[str], warnings: list[str], *, forget: bool
+    folder: Path, names: Collection[str], warnings: list[str], **fields: object
 ) -> Json:
     least, deadline = None, 0.0
     while True:
-        found = _review_replicas(folder, names, warnings, forget=forget)
+        found = _review_replicas(folder, names, warnings, **fields)
         if not (left := found.get("unsettled")):
             return found
         if least is None or left < least:

@@ -1,4 +1,7 @@
-"""The root's view of which members are leaving for good, and of who can take over their records."""
+"""The root's view of which members are leaving for good, and of who can take over their records.
+
+Who is forgotten is kept in the cluster's events, so that a new root knows it too.
+"""
 
 import math
 import random
@@ -13,6 +16,7 @@ REPLICA_TIMEOUT_HEARTBEATS = 300
 REVIEW_HEARTBEATS = 30
 BACKOFF_HEARTBEATS_MAX = 3600
 _SAMPLE = 32
+_EVENT_TEXTS = {"forgotten": "was forgotten", "returned": "is back, though it was forgotten"}
 
 
 @dataclass(slots=True)
@@ -37,6 +41,8 @@ class Departures:
         self._clock, self._member, self.pool = clock, member, pool
         self._began_at = self._reviewed_at = clock.now
         self._forgotten_at: dict[str, float] = {}
+        self._stopped: set[str] = set()
+        self._events_read, self._logged_at = 0, dict[str, float]()
         self._staying: list[str] = []
         self._drained = member.drained
         self.changes = self.reviews = 0
@@ -44,8 +50,11 @@ class Departures:
 
     def tick(self) -> None:
         nodes, drained = self.pool.nodes, self._member.drained
+        self._read_events()
         for name in [n for n in self._forgotten_at if n in nodes and not self.is_forgotten(n)]:
             del self._forgotten_at[name]
+            self._stopped.discard(name)
+            self._record("returned", name)
         staying = [name for name in nodes if name not in drained and self.is_up(name)]
         has_changed = (staying, drained) != (self._staying, self._drained)
         self._staying, self._drained = staying, drained
@@ -53,11 +62,20 @@ class Departures:
         if has_changed or self._clock.has_passed(REVIEW_HEARTBEATS, self._reviewed_at):
             self._reviewed_at, self.reviews = self._clock.now, self.reviews + 1
 
-    def forget(self, names: Iterable[str]) -> None:
-        for name in names:
-            self.changes += not self.is_forgotten(name)
-            self._forgotten_at[name] = self._clock.now
+    def forget(self, names: Iterable[str], stopped: Collection[str]) -> None:
         self.tick()
+        for name in names:
+            if name not in self._forgotten_at:
+                self._record("forgotten", name)
+            if name not in self._forgotten_at or (name in stopped and name not in self._stopped):
+                self.changes, self.reviews = self.changes + 1, self.reviews + 1
+            self._forgotten_at[name] = self._clock.now
+            self._stopped.update([name] if name in stopped else [])
+        self.tick()
+
+    def is_stopped(self, name: str) -> bool:
+        """Whether a forgotten member surely isn't running. That may change, so it isn't stored."""
+        return name in self._stopped and self.is_forgotten(name)
 
     def is_forgotten(self, name: str) -> bool:
         """Whether the operator has forgotten a member, and it hasn't been heard from since."""
@@ -115,3 +133,24 @@ class Departures:
             taken.add(best.location)
             chosen.append(best.name)
         return chosen
+
+    def _record(self, kind: str, name: str) -> None:
+        text = f"{name} {_EVENT_TEXTS[kind]}"
+        self._member.event_log.record(kind, name, text, after=self._logged_at.get(name))
+        self._read_events()
+
+    def _read_events(self) -> None:
+        log, read = self._member.event_log, self._events_read
+        if log.added == read:
+            return
+        self._events_read = log.added
+        for event in (each for each in log.since(read) if each.kind in _EVENT_TEXTS):
+            if event.time > self._logged_at.get(name := event.subject, -math.inf):
+                self._logged_at[name] = event.time
+                if event.kind == "returned":
+                    self._forgotten_at.pop(name, None)
+                    self._stopped.discard(name)
+                elif (node := self.pool.nodes.get(name)) and node.is_silent:
+                    self._forgotten_at.setdefault(name, node.last_heartbeat_at)
+                else:
+                    self._forgotten_at.setdefault(name, -math.inf)

@@ -8,6 +8,7 @@ Only the `Scheduler` advances the clock and drains the outbox.
 from collections.abc import Callable, Collection, Mapping
 
 from rackbank.banking.water_filling import clamp
+from rackbank.hierarchy.event_log import EventLog
 from rackbank.hierarchy.events import Log
 from rackbank.hierarchy.member import Member
 from rackbank.hierarchy.wire.messages import MemberInfo
@@ -75,6 +76,10 @@ class MemberView:
     @property
     def inventory(self) -> Inventory:
         return self._member.inventory
+
+    @property
+    def event_log(self) -> EventLog:
+        return self._member.event_log
 
     @property
     def root(self) -> str | None:

@@ -32,6 +32,12 @@ class StoredJob(NamedTuple):
     epoch_starts: EpochStarts
     length: int
 
+    def checked(self, written: tuple[int, int]) -> "StoredJob":
+        """The job, marked as damaged if its journal falls short of the last `WriteJournal`."""
+        position = self.epoch_starts[-1][0] if self.epoch_starts else 0, self.length
+        is_cut = position < written and len(self.record.job.replicas) > 1
+        return self._replace(record=self.record.after_loss(written)) if is_cut else self
+
     def abridged(self) -> "StoredJob":
         return StoredJob(self.record.abridged(), self.epoch_starts, self.length)
 
@@ -188,6 +194,8 @@ class WriteJournal:
     job: str
     offset: int
     data: bytes
+    position: tuple[int, int] | None = None
+    """To be noted beside the journal afterwards, so that a later start can tell if it was cut."""
 
 
 @dataclass(frozen=True, slots=True)

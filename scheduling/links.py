@@ -10,6 +10,7 @@ from rackbank.common.serialization import message
 from rackbank.hierarchy.wire.messages import Count
 from rackbank.hierarchy.wire.requests import Done
 from rackbank.scheduling.jobs import messages as jobs
+from rackbank.scheduling.jobs.orders import CopyJob, DropJob, ParkJob, ReplaceReplica, StopJob
 from rackbank.scheduling.leases import messages as leases
 from rackbank.scheduling.staging import messages as staging
 from rackbank.scheduling.vms import messages as vms
@@ -37,7 +38,7 @@ _ToDirectory = jobs.JobSync | vms.VmSync | vms.VmChanged | staging.CacheReport
 ToAllocator = _Heartbeat | _FromOwner | staging.InputBacklog | _ToDirectory
 ToNode = leases.CreateLease | leases.EvictLease | leases.RenewLease | leases.ReleaseLease
 ToOwner = leases.AllocateResponse | leases.LeaseStatus | leases.LeaseEnded
-RepairOrder = jobs.ReplaceReplica | jobs.CopyJob | jobs.DropJob | jobs.StopJob | jobs.ParkJob
+RepairOrder = ReplaceReplica | CopyJob | DropJob | StopJob | ParkJob
 ToJobServer = jobs.AppendEntries | jobs.AppendEntriesReply | RepairOrder
 ToStager = staging.StageFile | staging.WantedFiles | staging.ThrottleUplink
 ToVmServer = vms.UpdateVmRecord | vms.DropVmRecord | vms.ChangeReplicas

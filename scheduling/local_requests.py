@@ -134,6 +134,8 @@ class ReviewMembers:
     names: tuple[Name, ...]
     forget: bool = False
     """Whether the operator has just forgotten them, so that they are to be replaced at once."""
+    stopped: tuple[Name, ...] = ()
+    """Those that surely aren't running: they have left, or the operator vouches for it."""
 
 
 VmRequest = CreateVm | OperateVm | ListVms | ReadConsole

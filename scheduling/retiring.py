@@ -21,5 +21,5 @@ def review_members(
 ) -> Coroutine[Json]:
     if request.forget and not permissions.is_operator(user):
         raise Failure("only root may have the replicas of forgotten members replaced at once")
-    review = ReviewReplicas(request.names, request.forget)
+    review = ReviewReplicas(request.names, request.forget, request.stopped)
     return as_dict((yield from call_root(clock, member, review, ReplicaReview)))

@@ -2,11 +2,14 @@
 
 jobs/ID.job        the format's version (1) and the job's record, in msgpack; replaced whole
 jobs/ID.journal    the job's journal, encoded by scheduling/jobs/journal.py
+jobs/ID.end        an unfinished journal's last epoch and length, and their CRC-32; never synced
 vms/ID.json        a VM's record, and the last term that this member has promised
 """
 
 import contextlib
 import os
+import struct
+import zlib
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -28,6 +31,7 @@ from rackbank.scheduling.jobs.messages import JobRecord
 from rackbank.scheduling.vms.messages import StoredVm
 
 _RECORD = TypeAdapter(JobRecord)
+_POSITION = struct.Struct(">QQ")
 _sync = getattr(os, "fdatasync", os.fsync)
 _READ_ERRORS = OSError, ValueError, TypeError, KeyError
 
@@ -36,6 +40,10 @@ def _decode(path: Path) -> JobRecord:
     content = msgpack.unpackb(path.read_bytes(), use_list=False)
     json_files.check_format(content["format"], path)
     return _RECORD.validate_python(content["record"])
+
+
+def _with_checksum(data: bytes) -> bytes:
+    return data + zlib.crc32(data).to_bytes(4)
 
 
 class RecordFiles:
@@ -54,7 +62,7 @@ class RecordFiles:
         """Removes what a crash left of a record that was being saved or erased."""
         for folder in (self._jobs, self._vms):
             remove_temp_files(folder)
-        for path in self._jobs.glob("*.journal"):
+        for path in (*self._jobs.glob("*.journal"), *self._jobs.glob("*.end")):
             if not any(is_present(path.with_suffix(each)) for each in (".job", ".damaged")):
                 with contextlib.suppress(OSError):
                     path.unlink()
@@ -95,8 +103,8 @@ class RecordFiles:
                     stored = self._read_record(request.job)
                     return stored.job.spec if stored else events.RECORD_LOST
                 case events.EraseJob():
-                    self._journal(request.job).with_suffix(".job").unlink(missing_ok=True)
-                    self._journal(request.job).unlink(missing_ok=True)
+                    for suffix in (".job", ".journal", ".end"):
+                        self._journal(request.job).with_suffix(suffix).unlink(missing_ok=True)
                 case events.SaveVm(stored):
                     self._vms.mkdir(0o700, exist_ok=True)
                     json_files.save(self._vms / f"{stored.vm.id}.json", as_dict(stored), 0o600)
@@ -126,9 +134,13 @@ class RecordFiles:
         # The journal is created first, so that one sync of the folder covers both files.
         # A journal without a record was left by a damaged job, and is emptied.
         is_new = not is_present(path.with_suffix(".job"))
+        if is_new:
+            path.with_suffix(".end").unlink(missing_ok=True)
         os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC * is_new, 0o600))
         content = msgpack.packb({"format": json_files.FORMAT, "record": as_dict(record)})
         write_file(path.with_suffix(".job"), content, 0o600)
+        if record.final:
+            path.with_suffix(".end").unlink(missing_ok=True)
 
     def _write(self, write: events.WriteJournal) -> None:
         descriptor = os.open(self._journal(write.job), os.O_RDWR | os.O_CREAT, 0o600)
@@ -141,6 +153,19 @@ class RecordFiles:
             file.write(write.data)
             file.flush()
             _sync(file.fileno())
+        if write.position:
+            path = self._journal(write.job).with_suffix(".end")
+            with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as end:
+                end.write(_with_checksum(_POSITION.pack(*write.position)))
+
+    def _written(self, job: str) -> tuple[int, int]:
+        """A power cut may lose the latest positions. The journal is then ahead, which is safe."""
+        try:
+            data = self._journal(job).with_suffix(".end").read_bytes()
+        except OSError:
+            return 0, 0
+        packed = data[: _POSITION.size].ljust(_POSITION.size)
+        return _POSITION.unpack(packed) if data == _with_checksum(packed) else (0, 0)
 
     def _read_record(self, job: str) -> JobRecord | None:
         """None if the record is missing or damaged."""
@@ -159,7 +184,7 @@ class RecordFiles:
             if record.final:
                 length = self._journal(path.stem).stat().st_size
                 return events.StoredJob(record, record.epoch_starts, length)
-            return self._scan(record)
+            return self._scan(record).checked(self._written(record.job.id))
         except _READ_ERRORS as error:
             json_files.raise_unless_damage(path, error)
             json_files.set_aside(path)

@@ -165,7 +165,7 @@ def members() -> None:
 
 @members.command()
 @click.argument("targets", metavar="NAMES|DOMAIN...", nargs=-1, required=True)
-@options.flag("--force", help="Go on even if they have the last copy of a job or a VM's record.")
+@options.flag("--force", help="They are surely off: give up last copies, and go on without them.")
 @options.cluster_and_json
 def forget(targets: tuple[str, ...], force: bool, folder: str | None, as_json: bool) -> None:
     """Stop listing members that are dead or have left.

@@ -250,7 +250,7 @@ class RootHandlers:
         knows_all_jobs = self.warm_up.has_synced(job_sync, lambda h: h.job_sync_serial)
         if not (knows_all_jobs and self._knows_all_vms()) or self.job_directory.syncing():
             return RetryLater()
-        self.departures.forget(names if request.forget else ())
+        self.departures.forget(request.names if request.forget else (), request.stopped)
         for name in names if request.forget else ():
             self.job_directory.on_sync(jobs.JobSync(name, 0, whole=True))
             self.vm_directory.on_sync(vms.VmSync(name, 0, whole=True))

@@ -10,6 +10,7 @@ from rackbank.scheduling import limits
 from rackbank.scheduling.environment import MemberView, SchedulerClock, SchedulerOutbox
 from rackbank.scheduling.events import SaveJob, StoredJob
 from rackbank.scheduling.jobs import messages
+from rackbank.scheduling.jobs.orders import CopyJob
 from rackbank.scheduling.jobs.replica import JobReplica
 from rackbank.scheduling.rpc import Call, SchedulerRpc
 
@@ -77,10 +78,10 @@ class JobCopier:
     _remove: Callable[[JobReplica], bool]
     _add: Callable[[StoredJob], JobReplica]
     _decline: Callable[[str], None]
-    _queue: dict[str, messages.CopyJob] = field(default_factory=dict)
+    _queue: dict[str, CopyJob] = field(default_factory=dict)
     active: set[str] = field(default_factory=set)
 
-    def on_order(self, order: messages.CopyJob) -> None:
+    def on_order(self, order: CopyJob) -> None:
         if order.job not in self.active and self._member.name in order.replicas:
             self._queue[order.job] = order
             self._outbox.defer(self._start_some)
@@ -91,7 +92,7 @@ class JobCopier:
             self.active.add(order.job)
             self._rpc.start(self._run(order))
 
-    def _run(self, order: messages.CopyJob) -> Coroutine[None]:
+    def _run(self, order: CopyJob) -> Coroutine[None]:
         own = self._find(order.job)
         if not (own and own.record.final and own.state.rank >= order.best.rank):
             own = yield from self._fetch(order)
@@ -100,7 +101,7 @@ class JobCopier:
         self.active.discard(order.job)
         self._outbox.defer(self._start_some)
 
-    def _fetch(self, order: messages.CopyJob) -> Coroutine[JobReplica | None]:
+    def _fetch(self, order: CopyJob) -> Coroutine[JobReplica | None]:
         reply = yield Call(order.source, messages.FetchJob(order.job), FETCH_TIMEOUT_HEARTBEATS)
         if not (isinstance(reply, messages.JobChunk) and (record := reply.record)):
             return None
@@ -120,7 +121,7 @@ class JobCopier:
         yield from own.refill(order.source, FETCH_TIMEOUT_HEARTBEATS)
         return own if own.length >= order.best.length else None
 
-    def _has_room(self, record: messages.JobRecord, order: messages.CopyJob) -> bool:
+    def _has_room(self, record: messages.JobRecord, order: CopyJob) -> bool:
         """A copy that may have been dropped for want of room displaces no other."""
         jobs = [*self._kept(), KeptJob.of(record, record.final_length)]
         dropped = [*least_missed(jobs, self._clock.wall_s)]

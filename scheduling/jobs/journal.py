@@ -22,6 +22,7 @@ ENTRY_BYTES = 256 << 10
 """Updates beyond about this size go in another entry, so that every entry fits in a chunk."""
 
 _HEADER = struct.Struct(">II")
+_Starts = tuple[tuple[int, int], ...]
 
 
 # Declared here, so that runners needn't import the serialization module.
@@ -129,9 +130,19 @@ def entries(data: bytes) -> Iterator[tuple[int, JournalEntry]]:
                 yield start, JobFinished()
 
 
-def epoch_starts_in(data: bytes, offset: int = 0) -> tuple[tuple[int, int], ...]:
+def epoch_starts_in(data: bytes, offset: int = 0) -> _Starts:
     """Each epoch that starts in this part of a journal, with its offset."""
     return tuple((e.epoch, offset + at) for at, e in entries(data) if isinstance(e, EpochStarted))
+
+
+def common_length(ours: _Starts, length: int, theirs: _Starts) -> int:
+    """The length of the prefix that two journals share. Each epoch has a single writer."""
+    common, their_ends = 0, dict(zip(theirs, [*(s[1] for s in theirs[1:]), length], strict=False))
+    for start, end in zip(ours, [*(s[1] for s in ours[1:]), length], strict=False):
+        if start not in their_ends:
+            break
+        common = min(end, their_ends[start])
+    return common
 
 
 def _item(fields: Any) -> JournalItem | None:

@@ -18,6 +18,8 @@ ReplicaAddresses = Annotated[dict[Name, Address], Field(min_length=1, max_length
 AppendFault = Literal["", "missing", "disk"]
 EpochStarts = tuple[tuple[Count, Count], ...]
 """Each epoch that has written to a journal, with the offset of its first entry."""
+Position = tuple[Count, Count]
+"""A journal's last epoch and its length."""
 QueueKey = tuple[Count, Annotated[int, Field(ge=1)], Count]
 """A hash of a job's user and request, and the millicores and memory with which it starts."""
 JobIds = Annotated[tuple[Id, ...], Field(max_length=limits.DEPENDENCIES_MAX)]
@@ -97,6 +99,8 @@ class ReplicaState:
     length: Count = 0
     """This and `last_epoch` are given only for a finished job."""
     is_parked: bool = False
+    was_master: bool = False
+    """For one of two replicas: whether it led the latest epoch, so that the other can't have."""
     awaited: Count = 0
     """The length of the summary's `after`."""
 
@@ -166,8 +170,19 @@ class JobRecord:
     finished_at: float = 0.0
     is_provisional: bool = False
     """Whether one replica ended the job alone. Its journal then gives way to a majority's."""
-    lost_position: tuple[Count, Count] | None = None
-    """The last epoch and the length that the journal had before it was found damaged."""
+    lost_position: Position | None = None
+    """The position that the journal had before it was found damaged."""
+
+    def is_caught_up(self, position: Position) -> bool:
+        """Whether a journal has all that this replica ever vouched for, or a later master's."""
+        lost = self.lost_position
+        return position[1] >= self.catch_up_length or bool(lost and position >= lost)
+
+    def after_loss(self, had: Position) -> "JobRecord":
+        """The record of an unfinished job whose journal no longer reaches a position."""
+        earlier = self.lost_position
+        lost = had if self.is_caught_up(had) else earlier and max(earlier, had)
+        return replace(self, catch_up_length=max(had[1], self.catch_up_length), lost_position=lost)
 
     def abridged(self) -> "JobRecord":
         """The part of the record that a replica keeps in memory."""
@@ -222,59 +237,6 @@ class AppendEntriesReply:
     fault: AppendFault = ""
     set_version: tuple[Count, Count] | None = None
     """The version of the replica's `ReplicaSet`. Release 0.5 gives none."""
-
-
-@message()
-class ReplaceReplica:
-    """The root's order to a master: to add a replica, in place of `old` if that is given.
-
-    With only `old`, it goes to the survivor of two replicas, whose other has been forgotten.
-    """
-
-    job: Id
-    serial: Count
-    """That of the set to change."""
-    old: str
-    new: str = ""
-    address: str = ""
-
-
-@message()
-class CopyJob:
-    """The root's order to have a finished job as `source` has it, and to note its replicas."""
-
-    job: Id
-    source: Address
-    best: ReplicaState
-    replicas: ReplicaAddresses
-    serial: Count
-    needs_room: bool = False
-    """Whether to decline if another job would have to go."""
-
-
-@message()
-class DropJob:
-    """The root's order to erase a spare copy, if its set's serial is below this one."""
-
-    job: Id
-    serial: Count
-
-
-@message()
-class StopJob:
-    """The root's word that a user has cancelled a job through a replica that had no master."""
-
-    job: Id
-
-
-@message()
-class ParkJob:
-    """The root's order to leave a waiting job without a master, or to wake it."""
-
-    job: Id
-    is_parked: bool
-    after: JobIds | None = None
-    """If given, all other jobs that it had to wait for have succeeded."""
 
 
 # The rest are requests and their replies.
@@ -336,13 +298,15 @@ class ElectionPermit:
 
 @message("Claim")
 class RequestVote:
-    """Asks for a replica's vote. `position` is the candidate's last epoch and journal length."""
+    """Asks for a replica's vote."""
 
     job: Id
     candidate: Name
     epoch: Count
-    position: tuple[Count, Count]
+    position: Position
     replica_set: ReplicaSet | None = None
+    is_furthest: bool = False
+    """Whether all replicas have answered, and none has more. Damaged ones then vote too."""
 
 
 @message("Vote")
@@ -352,8 +316,8 @@ class VoteReply:
     granted: bool
     promised: Count
     replica_set: ReplicaSet | None = None
-    is_ahead: bool = False
-    """Whether the voter's journal is sound, and further ahead than the candidate's."""
+    position: Position | None = None
+    """That of a voter which refuses, though it has no master."""
 
 
 @message()
@@ -381,6 +345,7 @@ class ReviewReplicas:
     names: tuple[Name, ...]
     forget: bool = False
     """Whether the operator has just forgotten the members."""
+    stopped: tuple[Name, ...] = ()
 
 
 @message()

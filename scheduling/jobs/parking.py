@@ -21,7 +21,7 @@ from typing import Literal, NamedTuple
 from rackbank.scheduling.departures import Departures
 from rackbank.scheduling.environment import SchedulerClock, SchedulerOutbox
 from rackbank.scheduling.jobs.directory import JobDirectory, JobEntry
-from rackbank.scheduling.jobs.messages import ParkJob
+from rackbank.scheduling.jobs.orders import ParkJob
 from rackbank.scheduling.jobs.sharing import shared
 
 SPARE_JOBS, SPARE_JOBS_MIN = 100, 2

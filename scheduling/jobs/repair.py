@@ -14,6 +14,7 @@ from rackbank.scheduling.departures import Backoff, Departures
 from rackbank.scheduling.environment import SchedulerClock, SchedulerOutbox
 from rackbank.scheduling.jobs import messages
 from rackbank.scheduling.jobs.directory import JobDirectory, JobEntry
+from rackbank.scheduling.jobs.orders import CopyJob, DropJob, ReplaceReplica, StopJob
 from rackbank.scheduling.jobs.parking import JobParking
 from rackbank.scheduling.leases.messages import ReleaseLease
 from rackbank.scheduling.limits import REPLICAS
@@ -88,8 +89,9 @@ class JobRepair:
         return [
             entry.summary.id
             for entry in self._naming(names)
-            if not entry.summary.progress.is_final and len(replicas := entry.summary.replicas) > 2
-            if sum(map(self._departures.is_forgotten, replicas)) > 1
+            if not entry.summary.progress.is_final and len(replicas := entry.summary.replicas) > 1
+            if 2 * sum(map(self._departures.is_forgotten, replicas)) >= len(replicas)
+            if not self._may_go_on_alone(entry)
         ]
 
     def only_on(self, names: Collection[str]) -> list[str]:
@@ -108,6 +110,15 @@ class JobRepair:
     def _naming(self, names: Collection[str]) -> Iterator[JobEntry]:
         wanted, entries = set(names), self._directory.entries.values()
         return (each for each in entries if not wanted.isdisjoint(each.summary.replicas))
+
+    def _may_go_on_alone(self, entry: JobEntry) -> bool:
+        """Whether one of two replicas is forgotten, and can't be going on alone elsewhere."""
+        departures, replicas = self._departures, entry.summary.replicas
+        if len(replicas) != 2 or sum(map(departures.is_forgotten, replicas)) != 1:
+            return False
+        survivor, lost = sorted(replicas, key=departures.is_forgotten)
+        copy = entry.copies.get(survivor)
+        return departures.is_stopped(lost) or bool(copy and copy.was_master)
 
     def _lacks_copies(self, entry: JobEntry) -> bool:
         """False for a finished job that is only being offered to members that may lack room."""
@@ -131,7 +142,7 @@ class JobRepair:
         is_provisional = bool(summary.copy and summary.copy.is_provisional)
         has_ended = summary.progress.is_final and not is_provisional
         if entry.is_cancelled and running and not has_ended:
-            orders: _Orders = [(name, messages.StopJob(summary.id)) for name in running]
+            orders: _Orders = [(name, StopJob(summary.id)) for name in running]
         elif is_provisional and running:
             orders = None  # They may yet elect a master.
         elif summary.progress.is_final:
@@ -160,8 +171,8 @@ class JobRepair:
             return None  # A replica of release 0.5 knows only the job's first replicas.
         if len(replicas) == 2 and len(up) == 1 and up[0] in copies:
             (lost,) = replicas.keys() - up
-            alone = messages.ReplaceReplica(job, serial, lost)
-            return [(up[0], alone)] if departures.is_forgotten(lost) else None
+            alone = ReplaceReplica(job, serial, lost, is_stopped=departures.is_stopped(lost))
+            return [(up[0], alone)] if self._may_go_on_alone(entry) else None
         whole = [n for n in up if n in copies and copies[n].is_sound and copies[n].serial == serial]
         lacking = [name for name in up if name not in whole]
         leaving = departures.leaving(replicas, quorum)
@@ -175,11 +186,11 @@ class JobRepair:
             # Two replicas stop when either does, so one alone waits until there can be three.
             if len(new) > (len(replicas) == 1 and not leaving):
                 master, address = summary.progress.master, departures.address(new[0])
-                order = messages.ReplaceReplica(job, serial, old, new[0], address)
+                order = ReplaceReplica(job, serial, old, new[0], address)
                 return [(master, order)] if master in up else []
         if len(whole) < len(replicas):
             return [] if lacking and serial else None
-        return [(n, messages.DropJob(job, serial)) for n in copies if n not in replicas] or None
+        return [(n, DropJob(job, serial)) for n in copies if n not in replicas] or None
 
     def _for_finished(
         self, entry: JobEntry, copies: dict[str, messages.ReplicaState], tries: int
@@ -216,6 +227,6 @@ class JobRepair:
             at = {n: departures.address(n) if n in copies or n in due else "" for n in names}
             replicas = {name: at[name] or summary.replicas[name] for name in names}
             terms = departures.address(source), copies[source], replicas, serial
-            return [(n, messages.CopyJob(job, *terms, n not in added)) for n in due]
+            return [(n, CopyJob(job, *terms, n not in added)) for n in due]
         spare = [name for name in copies if name not in names] if set(names) <= set(good) else []
-        return [(name, messages.DropJob(job, COUNT_MAX)) for name in spare] or None
+        return [(name, DropJob(job, COUNT_MAX)) for name in spare] or None

@@ -29,16 +29,6 @@ MASTER_TIMEOUT_HEARTBEATS = 4
 NOT_STARTED, _NEVER = JobProgress(), -math.inf
 
 
-def common_length(ours: messages.EpochStarts, length: int, theirs: messages.EpochStarts) -> int:
-    """The length of the prefix that two journals share. Each epoch has a single writer."""
-    common, their_ends = 0, dict(zip(theirs, [*(s[1] for s in theirs[1:]), length], strict=False))
-    for start, end in zip(ours, [*(s[1] for s in ours[1:]), length], strict=False):
-        if start not in their_ends:
-            break
-        common = min(end, their_ends[start])
-    return common
-
-
 class JobReplica:
     """One member's copy of a job: the record, the journal and the vote. Raft's follower.
 
@@ -66,7 +56,7 @@ class JobReplica:
         """`heard_at` is the last contact with a master, or a candidate that was voted for."""
         self.changed, self._is_busy, self._on_change = Signal(), False, on_change
         self.is_parked, self.woken_at = False, _NEVER
-        self.is_lost = False
+        self.led_epoch, self.is_lost = 0, False
         """Whether the record on the disk has turned out to be missing or damaged."""
 
     @property
@@ -79,15 +69,22 @@ class JobReplica:
 
     @property
     def is_sound(self) -> bool:
-        return self.length >= (self.committed if self.record.final else self.record.catch_up_length)
+        record = self.record
+        return self.length >= self.committed if record.final else record.is_caught_up(self.position)
+
+    @property
+    def was_master(self) -> bool:
+        """Whether this is one of two replicas, and the later master. Both can't be."""
+        return self.led_epoch == self.record.promised and len(self.addresses) == 2
 
     @property
     def state(self) -> messages.ReplicaState:
         final = (True, self.record.is_provisional, *self.position) if self.record.final else ()
         state = messages.ReplicaState(self.replica_set.serial, self.is_sound, *final)
-        if final or not (self.is_parked or self.job.spec.after):
+        if final or not (self.is_parked or self.job.spec.after or self.was_master):
             return state
-        return replace(state, is_parked=self.is_parked, awaited=len(self._awaited))
+        awaited, was_master = len(self._awaited), self.was_master
+        return replace(state, is_parked=self.is_parked, was_master=was_master, awaited=awaited)
 
     @property
     def is_queued(self) -> bool:
@@ -227,17 +224,15 @@ class JobReplica:
         is_own, ours = request.candidate == self._member.name, self.replica_set
         lost = self.record.lost_position  # A damaged copy votes as it would have when whole.
         theirs = request.replica_set or ReplicaSet(ours.addresses)
+        if self.record.final or self._is_busy or self.has_live_master:
+            return messages.VoteReply(False, self.record.promised, ours)
         if (
-            self.record.final
-            or self._is_busy
-            or self.has_live_master
-            or request.epoch <= self.record.promised
-            or not (self.is_sound or (lost and not is_own and request.position >= lost))
+            request.epoch <= self.record.promised
+            or not (self.is_sound or request.is_furthest or (lost and request.position >= lost))
             or (ours.serial + theirs.serial and theirs.version < ours.version)
             or (request.position != self.position if is_own else request.position < self.position)
         ):
-            is_ahead = self.is_sound and request.position < self.position
-            return messages.VoteReply(False, self.record.promised, ours, is_ahead)
+            return messages.VoteReply(False, self.record.promised, ours, self.position)
         self._is_busy = True
         granted = yield from self._save(replace(self.record, promised=request.epoch))
         self._is_busy = False
@@ -328,10 +323,7 @@ class JobReplica:
         self._outbox.log("journal_damaged", warning=True, job=self.job.id, at=length)
         if not self.record.final:
             if len(self.job.replicas) > 1:  # It has lost entries that it vouched for.
-                needed = max(self.length, self.record.catch_up_length)
-                earlier = self.record.lost_position
-                lost = self.position if self.is_sound else earlier and max(earlier, self.position)
-                self.record = replace(self.record, catch_up_length=needed, lost_position=lost)
+                self.record = self.record.after_loss(self.position)
                 yield from self._use_record(UpdateJob(self.record))
             self.committed = min(self.committed, length)
             self.epoch_starts = tuple(start for start in self.epoch_starts if start[1] < length)
@@ -388,11 +380,14 @@ class JobReplica:
             record = with_replicas(record, theirs)
         if record is not self.record and not (yield from self._save(record)):
             return False
-        common = common_length(self.epoch_starts, self.length, append.epoch_starts)
+        common = journal.common_length(self.epoch_starts, self.length, append.epoch_starts)
         data = append.data if append.offset == common else b""
         is_stored = True
         if data or common < self.length:
-            is_stored = (yield WriteJournal(self.job.id, common, data)) is not None
+            end = common + len(data)
+            position = max((e for e, at in append.epoch_starts if at < end), default=0), end
+            noted = max(position, self.record.lost_position or position)
+            is_stored = (yield WriteJournal(self.job.id, common, data, noted)) is not None
         self.length = common + len(data) * is_stored
         starts = tuple(start for start in append.epoch_starts if start[1] < self.length)
         self.epoch_starts = self.epoch_starts if starts == self.epoch_starts else shared(starts)

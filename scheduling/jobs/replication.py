@@ -22,6 +22,7 @@ from rackbank.hierarchy.wire.requests import Done
 from rackbank.scheduling.environment import MemberView, SchedulerClock, SchedulerOutbox
 from rackbank.scheduling.jobs import journal, messages
 from rackbank.scheduling.jobs.messages import AppendEntries, JobProgress, ReplicaSet
+from rackbank.scheduling.jobs.orders import ReplaceReplica
 from rackbank.scheduling.jobs.replica import MASTER_TIMEOUT_HEARTBEATS, JobReplica, with_replicas
 from rackbank.scheduling.rpc import Call, SchedulerRpc
 
@@ -70,7 +71,7 @@ class JournalReplicator:
         self._peers = {n: _Follower(n, self._clock.now) for n in self._replica.job.replicas}
         self._own = self._peers[self._member.name]
         self._set = replace(self._replica.replica_set, epoch=self._epoch)
-        self._change: tuple[messages.ReplaceReplica, int] | None = None
+        self._change: tuple[ReplaceReplica, int] | None = None
         """An order, which waits until the replicas that stay have this much of the journal."""
 
     @property
@@ -94,7 +95,7 @@ class JournalReplicator:
         self._uncommitted.append((self._length, on_committed))
         self._outbox.defer(self.push)
 
-    def replace_replica(self, order: messages.ReplaceReplica) -> None:
+    def replace_replica(self, order: ReplaceReplica) -> None:
         is_valid = order.new not in self._peers and order.old in ("", *self._peers)
         if is_valid and order.serial == self._set.serial:
             self._change = order, self._committed
@@ -193,13 +194,13 @@ class JournalReplicator:
             else:
                 self._use(order, later)
 
-    def _add_second(self, order: messages.ReplaceReplica, later: ReplicaSet) -> Coroutine[None]:
+    def _add_second(self, order: ReplaceReplica, later: ReplicaSet) -> Coroutine[None]:
         """Nothing commits without the second of two, so it must first show that it can store."""
         reply = yield from self._store_at(order.address, later)
         if reply == Done() and self._set.serial == order.serial and not self._is_deposed:
             self._use(order, later)
 
-    def _use(self, order: messages.ReplaceReplica, later: ReplicaSet) -> None:
+    def _use(self, order: ReplaceReplica, later: ReplicaSet) -> None:
         self._outbox.log("replica_replaced", job=order.job, old=order.old, new=order.new)
         self._set, self._change = later, None
         self._peers.pop(order.old, None)

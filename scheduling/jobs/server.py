@@ -13,9 +13,11 @@ from rackbank.scheduling.environment import MemberView, SchedulerClock, Schedule
 from rackbank.scheduling.events import EraseJob, SaveJob, StoredJob
 from rackbank.scheduling.jobs import messages
 from rackbank.scheduling.jobs.directory import without_master
+from rackbank.scheduling.jobs.election import campaign
 from rackbank.scheduling.jobs.finished import JobCopier, KeptJob, least_missed
 from rackbank.scheduling.jobs.master import JobMaster
 from rackbank.scheduling.jobs.messages import AppendEntriesReply, JobStatus, NotFound, RetryLater
+from rackbank.scheduling.jobs.orders import CopyJob, DropJob, ParkJob, StopJob
 from rackbank.scheduling.jobs.replica import MASTER_TIMEOUT_HEARTBEATS, JobReplica
 from rackbank.scheduling.jobs.reporting import JobReporter
 from rackbank.scheduling.jobs.speculation import SpeculationRule
@@ -61,8 +63,6 @@ class JobServer:
         """Jobs stored since the agent started, for which no master can have begun yet."""
         self._confirmed, self._campaigning = set[str](), set[str]()
         self._synced: dict[str, tuple[float, messages.JobProgress]] = {}
-        self._yielded_at: dict[str, tuple[int, int]] = {}
-        """The position of each journal when it last left an election to one that was ahead."""
         storage = self._replica, self._kept, self._erase, self._add
         self._reporter = JobReporter(self._outbox, self._member.name, self._sync, self._summary_of)
         self._copier = JobCopier(*self._services, *storage, self._reporter.send_dropped)
@@ -166,23 +166,24 @@ class JobServer:
 
     def _on_order(self, order: RepairOrder, replica: JobReplica | None) -> None:
         master = self.masters.get(order.job)
-        if isinstance(order, messages.CopyJob):
+        if isinstance(order, CopyJob):
             self._copier.on_order(order)
         elif replica is None:
             pass
-        elif isinstance(order, messages.ParkJob):
+        elif isinstance(order, ParkJob):
             if order.after is not None:
                 self._rpc.start(replica.await_only(order.after))
             (self._park if order.is_parked else self._wake)(replica)
-        elif isinstance(order, messages.DropJob):
+        elif isinstance(order, DropJob):
             if replica.replica_set.serial < order.serial:
                 self._erase(replica)
-        elif isinstance(order, messages.StopJob):
+        elif isinstance(order, StopJob):
             self._rpc.start(self._stop(replica, alone=True))
         elif order.serial != replica.replica_set.serial or replica.record.final:
             pass
         elif not order.new:
-            if replica.addresses.keys() == {order.old, self._member.name}:
+            is_safe = order.is_stopped or replica.was_master
+            if is_safe and replica.addresses.keys() == {order.old, self._member.name}:
                 self._stop_master(order.job)
                 self._rpc.start(replica.go_on_alone())
         elif master and order.old == self._member.name:
@@ -348,44 +349,10 @@ class JobServer:
 
     def _campaign_and_back_off(self, replica: JobReplica) -> Coroutine[None]:
         self._campaigning.add(replica.job.id)
-        yield from self._campaign(replica)
+        if epoch := (yield from campaign(self._member, self._outbox, replica)):
+            yield from self._start_master(replica, epoch)
         yield Wait(self._rng.uniform(0.5, 2.5))
         self._campaigning.discard(replica.job.id)
-
-    def _campaign(self, replica: JobReplica) -> Coroutine[None]:
-        member, job = self._member, replica.job
-        election = messages.RequestElection(job.id, member.name, tuple(job.replicas))
-        if not isinstance(reply := (yield Call(member.root, election)), messages.ElectionPermit):
-            return
-        job, ours = replica.job, replica.replica_set
-        replica.note_addresses(reply.addresses)
-        others = [address for name, address in replica.addresses.items() if name != member.name]
-        for address in others:  # Announce this member's address, in case a live master has lost it.
-            self._outbox.send(address, AppendEntriesReply(job.id, member.name, 0, None))
-        epoch = replica.record.promised + 1
-        for _ in range(2 if reply.granted else 0):
-            vote_request = messages.RequestVote(job.id, member.name, epoch, replica.position, ours)
-            replies = yield [Call(address, vote_request, 1.0) for address in others]
-            votes = [each for each in replies if isinstance(each, messages.VoteReply)]
-            # Journals that were cut while their agents were down look like ones that lag, and
-            # could outvote the whole one. So that goes first, but only once, in case it can't win.
-            if any(v.is_ahead for v in votes) and self._yielded_at.get(job.id) != replica.position:
-                self._yielded_at[job.id] = replica.position
-                yield Wait(STAND_ASIDE_HEARTBEATS)
-                return
-            # The candidate votes last, so that a replica that is cut off never raises its epoch.
-            if sum(vote.granted for vote in votes) + 1 >= job.quorum:
-                if (yield from replica.vote(vote_request)).granted:
-                    yield from self._start_master(replica, epoch)
-                return
-            if others and all(isinstance(each, NotFound) for each in replies):
-                failure = "its other replicas no longer have it, so what became of it isn't known"
-                yield from replica.abandon("failed", failure)
-            for theirs in filter(None, (vote.replica_set for vote in votes)):
-                yield from replica.adopt(theirs)
-            if not votes or (highest := max(vote.promised for vote in votes)) < epoch:
-                return
-            epoch = highest + 1
 
     def _start_master(self, replica: JobReplica, epoch: int) -> Coroutine[None]:
         job, spec = replica.job.id, (yield from replica.read_spec())
@@ -393,6 +360,7 @@ class JobServer:
             self._outbox.log("master_began", job=job, epoch=epoch)
             self._stop_master(job)
             self._wake(replica)
+            replica.led_epoch = epoch
             self.masters[job] = JobMaster(*self._services, replica, epoch, self._rule, spec)
             self._reporter.send(replica.summary())
 
@@ -405,7 +373,6 @@ class JobServer:
         self._stop_master(job)
         self._fresh.discard(job)
         self._confirmed.discard(job)
-        self._yielded_at.pop(job, None)
         self._awake.pop(job, None)
         self.unfinished.pop(job, None)
 

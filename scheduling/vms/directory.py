@@ -235,11 +235,13 @@ class VmDirectory:
         """Whether the writer surely has the latest record, though most replicas are forgotten.
 
         A live VM's primary has. So has one of two replicas, if no silent member may know better.
+        The other must have stopped, or it could be doing the same beyond a partition.
         """
         unsure = () if vm.is_live else (*vm.former_members, vm.primary, *self._pool.nodes)
         is_forgotten = self._departures.is_forgotten
         is_heard = self._is_up if vm.is_live else self._is_synced
-        return (vm.is_live or len(vm.replicas) == 2) and all(
+        is_last = len(vm.replicas) == 2 and any(map(self._departures.is_stopped, vm.replicas))
+        return (vm.is_live or is_last) and all(
             is_forgotten(name) or is_heard(name) for name in (*vm.replicas, *unsure)
         )
 

@@ -107,6 +107,7 @@ class SimDisk:
     def __init__(self) -> None:
         self.records: dict[str, JobRecord] = {}
         self.journals: dict[str, bytearray] = {}
+        self._written: dict[str, tuple[int, int]] = {}
         self.vms: dict[str, StoredVm] = {}
 
     def stored_jobs(self) -> tuple[events.StoredJob, ...]:
@@ -116,7 +117,8 @@ class SimDisk:
         data = bytes(self.journals.get(record.job.id, b""))
         if record.final:
             return events.StoredJob(record, record.epoch_starts, len(data))
-        return events.StoredJob(record, epoch_starts_in(data), len(whole_entries(data)))
+        found = events.StoredJob(record, epoch_starts_in(data), len(whole_entries(data)))
+        return found.checked(self._written.get(record.job.id, (0, 0)))
 
     def do(self, request: events.DiskIo, *, is_full: bool) -> object:
         """Performs a request. Returns what was read, or None if a write finds the disk full."""
@@ -126,12 +128,15 @@ class SimDisk:
             case events.EraseJob():
                 self.records.pop(request.job, None)
                 self.journals.pop(request.job, None)
+                self._written.pop(request.job, None)
             case events.WriteJournal():
                 data = self.journals.setdefault(request.job, bytearray())
                 if len(data) < request.offset:
                     return None
                 data[request.offset :] = b"" if is_full else request.data
-                return None if is_full and request.data else b""
+                if is_full and request.data:
+                    return None
+                self._written[request.job] = request.position or (0, 0)
             case events.ReadSpec():
                 stored = self.records.get(request.job)
                 return stored.job.spec if stored else events.RECORD_LOST

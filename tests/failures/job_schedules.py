@@ -5,7 +5,8 @@
 
 No node is ever overbooked. Once the faults stop, every job whose id was given must finish, with one
 counted result for each task, and with every result that a user had already been shown. Some jobs
-have inputs, outputs or speculation. Every counted output is written, and no cache keeps a pin.
+have inputs, outputs or speculation, and in some schedules a node fails every task.
+Every counted output is written, and no cache keeps a pin.
 
 Members are retired and journals are damaged too. No epoch ever has two masters, and no committed
 entry changes. In the end every job has three whole copies, on the members that it names.
@@ -27,6 +28,11 @@ from tests.scheduling.retiring import journals_of
 FINISHING_S = 600
 
 
+def _is_sound(stored, length):
+    last_epoch = stored.epoch_starts[-1][0] if stored.epoch_starts else 0
+    return length >= stored.record.final_length and stored.record.is_caught_up((last_epoch, length))
+
+
 class JobSchedule(RetiringSchedule):
     policy_end = JOBS_ON + "grace = 1\n"
 
@@ -36,7 +42,8 @@ class JobSchedule(RetiringSchedule):
         self.policy_end += f'placement = "{placement}"\n'
         cluster = JobCluster(layout, cpus=2, jobs=f'placement = "{placement}"', **options)
         rng = cluster.world.rng("failing tasks")
-        cluster.code_of = lambda start: int(rng.random() < 0.03)
+        bad = rng.choice(sorted(cluster.hosts)) if options["seed"] % 3 == 0 else None
+        cluster.code_of = lambda start: int(rng.random() < 0.03 or start.node == bad)
         cluster.slowdown = {rng.choice(sorted(cluster.hosts)): 4}
         self._masters, self._committed, self._checked, self._damaged = {}, {}, {}, set()
         check = cluster.schedulers.after_step
@@ -61,7 +68,7 @@ class JobSchedule(RetiringSchedule):
 
     def faults(self):
         jobs = [self.submit] * 5 + [self.kill_master] * 3 + [self.crash, self.watch] * 2
-        data = [self.stall, self.corrupt, self.damage, self.damage]
+        data = [self.stall, self.corrupt, self.damage, self.damage, self.cut_while_down]
         return [*super().faults(), *jobs, *data, self.cancel]
 
     def run(self):
@@ -127,6 +134,37 @@ class JobSchedule(RetiringSchedule):
             self._members.start(name)
         return f"{job} on {name} at {at}"
 
+    def cut_while_down(self, _):
+        """Leaves a job with one copy that lags, one that is cut, and a whole one that is down."""
+        cluster, rng = self.cluster, self._rng
+        running = [(n, job) for n in cluster.running() for job in self._masters_on(n)]
+        master, job = rng.choice(running or [(None, None)])
+        names = self._whole_copies(job)
+        if self._wipes >= self.wipes_max or len(names) < 3 or master not in names:
+            return None
+        lagging, damaged = rng.sample([name for name in names if name != master], 2)
+        self._members.kill(lagging)
+        cluster.sleep(2)
+        if master not in self._whole_copies(job) or job not in self._masters_on(master):
+            return None
+        self._wipes += 1
+        self._damaged.add((damaged, job))
+        self._members.kill(master)
+        data = cluster.scheduler_hosts[damaged].disk.journals.get(job, bytearray())
+        del data[rng.randint(0, len(data)) :]
+        self._members.start(damaged)
+        self._members.start(lagging)
+        cluster.sleep(8)
+        return f"{job} on {damaged}, while {lagging} lags and {master} is down"
+
+    def _masters_on(self, name):
+        scheduler = self.cluster.scheduler_hosts[name].scheduler
+        return scheduler.job_server.masters if scheduler else {}
+
+    def store_through(self, name):
+        self.submit(name)
+        self.cluster.sleep(2)
+
     def _whole_copies(self, job):
         """The members that have the job's latest replicas on disk, and all that was committed."""
         disks = {
@@ -139,12 +177,11 @@ class JobSchedule(RetiringSchedule):
             for name, disk in disks.items()
             if serials[name] == max(serials.values()) and name in disk.records[job].job.replicas
             if (data := disk.journals.get(job)) and data.startswith(self._committed.get(job, b""))
-            if len(data) >= max(disk.records[job].catch_up_length, disk.records[job].final_length)
+            if _is_sound(disk._load(disk.records[job]), len(data))
         ]
 
     def kill_master(self, name):
-        posts = self.cluster.scheduler_hosts.items()
-        masters = [each for each, post in posts if post.is_up and post.scheduler.job_server.masters]
+        masters = [*filter(self._masters_on, self._names)]
         return self._rng.choice([self.kill, self.crash, self.pause])(
             self._rng.choice(masters or [name])
         )

@@ -20,8 +20,39 @@ class RetiringSchedule(Schedule):
     """A record is acknowledged once it is on two disks."""
     has_load = False
 
+    def run(self):
+        """Members that are started from here on have a wall clock, and so record events."""
+        if self.cluster.world.rng("events").random() < 0.25:
+            self._members.wall_offset_s = 0.0
+        super().run()
+
     def faults(self):
-        return [*super().faults(), *[self.retire] * 5, self.drain, self.linger, self.linger]
+        retiring_faults = [*[self.retire] * 5, self.drain, self.split_a_pair]
+        return [*super().faults(), *retiring_faults, self.linger, self.linger]
+
+    def without(self, *names):
+        """Leaves out some kinds of fault, so that a seed that predates them means the same."""
+        faults = [each for each in self.faults() if each.__name__ not in names]
+        self.faults = lambda: faults
+        return self
+
+    def split_a_pair(self, name):
+        """Gives a record just two replicas, and has each of them forget the other."""
+        other = self._rng.choice([each for each in self._names if each != name])
+        self.cluster.partition([name, other])
+        self._members.start(other)
+        self._members.start(name)
+        self.cluster.sleep(5)
+        self.store_through(name)
+        retiring.forget_each_other(self.cluster, name, other)
+        self.use_through(name, other)
+        return f"{name} and {other}"
+
+    def store_through(self, name):
+        """Makes a record."""
+
+    def use_through(self, *names):
+        """Has each of these members act on that record, if it doesn't by itself."""
 
     def linger(self, _):
         """Long enough for leases to be given up, and for masters and replicas to be replaced."""

@@ -13,7 +13,7 @@ def test_no_guest_runs_twice_through_random_faults(seed):
 
 
 def test_a_record_reaches_a_disk_that_was_full():
-    VmSchedule(38).run()
+    VmSchedule(38).without("split_a_pair").run()
 
 
 @pytest.mark.slow

@@ -24,6 +24,7 @@ class VmSchedule(RetiringSchedule):
 
     def build(self, layout, **options):
         self.made, self.harmed, self.has_lost_a_node = {}, set(), False
+        self._pairs = 0
         return VmCluster(layout, cpus=2, **options)
 
     def faults(self):
@@ -46,6 +47,17 @@ class VmSchedule(RetiringSchedule):
 
     def command(self, via):
         return self._begin(self._rng.choice(VERBS), self._rng.choice(NAMES), via)
+
+    def store_through(self, name):
+        self._pairs += 1
+        self.harmed.add(vm := f"pair{self._pairs}")
+        for verb, fields in (("create", {}), ("shutdown", {"force": True})):
+            self.cluster.begin(verb, vm, via=name, **fields)
+            self.cluster.sleep(2)
+
+    def use_through(self, *names):
+        for name in names:
+            self.cluster.begin("start", f"pair{self._pairs}", via=name)
 
     def race(self, via):
         verb, name = self._rng.choice(["resume", "start", "migrate"]), self._rng.choice(NAMES)

@@ -1,13 +1,16 @@
 """Format 1 of a member's jobs and leases: one job that has finished, and one that is midway."""
 
 import base64
+import os
 import zlib
+from dataclasses import replace
 
 import pytest
 
 from rackbank.agents.jobs.leases import stored_leases
 from rackbank.agents.jobs.records import RecordFiles
 from rackbank.clients import BadInput
+from rackbank.scheduling.events import EraseJob, SaveJob, WriteJournal
 from rackbank.scheduling.jobs import journal
 from rackbank.scheduling.leases.task_queue import TaskOutput
 from tests.formats.frozen import frozen, unpack_frozen
@@ -88,3 +91,19 @@ def test_a_lease_is_found_again(tmp_path):
     (cgroups,) = stored_leases(tmp_path / "leases")
     assert (cgroups.grant.lease.service_class, cgroups.grant.lease.size[0]) == ("web", 200)
     assert cgroups.oom_file.endswith("/memory.events")
+
+
+def test_a_journal_that_was_cut_is_told_from_one_that_lags(folder):
+    record, _, length = kept_in(folder)["midway"]
+    replicas = dict.fromkeys(["r1n1", "r1n2"], "127.0.0.1:1")
+    files, path = RecordFiles(folder.parent), folder / f"{record.job.id}.journal"
+    files.perform(SaveJob(replace(record, job=replace(record.job, replicas=replicas))))
+    entry = journal.encode(journal.EpochStarted(7))
+    files.perform(WriteJournal(record.job.id, length, entry, end := (7, length + len(entry))))
+    assert kept_in(folder)["midway"].record.lost_position is None
+    os.truncate(path, length)
+    assert kept_in(folder)["midway"].record.lost_position == end
+    path.with_suffix(".end").write_bytes(b"\xff" * 20)
+    assert kept_in(folder)["midway"].record.lost_position is None
+    files.perform(EraseJob(record.job.id))
+    assert not [*folder.glob(f"{record.job.id}*")]

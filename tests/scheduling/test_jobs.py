@@ -6,8 +6,8 @@ import pytest
 from rackbank.scheduling import limits, local_requests
 from rackbank.scheduling.events import MessagesReceived
 from rackbank.scheduling.jobs import journal, replication
+from rackbank.scheduling.jobs.journal import common_length
 from rackbank.scheduling.jobs.master import JobMaster
-from rackbank.scheduling.jobs.replica import common_length
 from rackbank.scheduling.jobs.tasks import TaskArray
 from rackbank.scheduling.leases.messages import CreateLease, Lease, User
 from rackbank.scheduling.leases.task_queue import TaskEnded

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.scheduling.cluster import Refused
-from tests.scheduling.retiring import forget, renew, retire
+from tests.scheduling.retiring import forget, forget_each_other, renew, retire
 from tests.simulated import racks
 from tests.vms.cluster import ROOT, VmCluster
 
@@ -79,3 +79,30 @@ def test_a_destroyed_vm_stays_destroyed_when_an_old_replica_returns_to_new_machi
     cluster.members.start(away)
     cluster.sleep(15)
     assert cluster.vms() == {}
+
+
+def stopped_on_two():
+    cluster = VmCluster(racks(1, 2))
+    cluster.do("create", "web")
+    cluster.do("shutdown", "web", force=True)
+    cluster.sleep(2)
+    return cluster
+
+
+def test_two_replicas_that_forget_each_other_in_a_partition_dont_both_start_a_vm():
+    forget_each_other(cluster := stopped_on_two(), *cluster.hosts)
+    for name in cluster.hosts:
+        cluster.via = name
+        with pytest.raises(Refused, match="must agree"):
+            cluster.do("start", "web")
+    cluster.heal()
+    cluster.sleep(5)
+    assert cluster.do("start", "web")["state"] == "running"
+
+
+@pytest.mark.parametrize(("end", "force"), [("stop", False), ("kill", True)])
+def test_one_of_two_replicas_starts_a_vm_once_the_other_is_surely_off(end, force):
+    getattr((cluster := stopped_on_two()).members, end)("r1n1")
+    cluster.sleep(3)
+    assert not forget(cluster, "r1n1", force=force)["stranded"]
+    assert cluster.do("start", "web")["node"] == "r1n2"
