@@ -1,14 +1,17 @@
 """What long queues and long lists of blocks cost real agents, and how long they hold one up.
 
-python -m benchmarks.stalls [blocks] [queue] [--scale 0.1]
+python -m benchmarks.stalls [blocks] [queue] [--scale 0.1] [--submitted 1]
 
 Run it as root, since the jobs are several users'. It exits with 1 if a mark is missed.
+Submitting 20,000 jobs takes many minutes, so by default a tenth are submitted, and the rest are
+written to the members' disks as variations of those.
 An agent answers pings from its main loop, so the longest wait for an answer is, to within
 `PING_S`, also the most by which a report can have been delayed.
 """
 
 import argparse
 import contextlib
+import itertools
 import multiprocessing
 import os
 import random
@@ -17,9 +20,11 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import msgpack
 import psutil
 
 from benchmarks.common import accept_any_of, print_header, print_row
@@ -28,6 +33,7 @@ from rackbank.agents.dev.loads import scratch_cluster
 from rackbank.agents.dev.plan import make_plan
 from rackbank.agents.folders import DEFAULT_PERIOD_S
 from rackbank.agents.network.local_client import ask
+from rackbank.agents.state_folder import JOBS
 from rackbank.clients import Cluster, Jobs, Locations
 from rackbank.common.errors import Failure
 from rackbank.scheduling.limits import INPUTS_MAX, UNFINISHED_JOBS_MAX
@@ -64,7 +70,8 @@ class Meter:
     def step(self, label: str, *, is_steady: bool = False, killed: str = "") -> Iterator[None]:
         agents, longest_s = self._agents(), FORK.Value("d", 0.0, lock=False)
         folder, began_at = self._dev.folder, time.time()
-        pingers = [FORK.Process(target=ping_forever, args=(folder, n, longest_s)) for n in agents]
+        pinged = () if is_steady else agents  # Answering would count as the queue's cost.
+        pingers = [FORK.Process(target=ping_forever, args=(folder, n, longest_s)) for n in pinged]
         before = {agent: sum(agent.cpu_times()[:2]) for agent in agents.values()}
         try:
             for pinger in pingers:
@@ -88,7 +95,7 @@ class Meter:
             self._judge(100 * cpu_s / seconds, CPU_MARK if is_steady else None),
             f"{memory_mb:.0f}",
             self._judge(memory_mb - self._idle_mb, GROWTH_MARK_MB if is_steady else None),
-            self._judge(1000 * longest_s.value, DELAY_MARK_MS),
+            self._judge(1000 * longest_s.value, DELAY_MARK_MS) if pingers else "",
             self._judge(deaths, 0),
         )
 
@@ -169,11 +176,29 @@ def submit_as(uid: int, folder: Path, count: int) -> None:
         last = jobs.submit("batch", command, **keywords, **kinds[number % len(kinds)]())["id"]
 
 
-def queue(scale: float) -> int:
-    each = (round(scale * UNFINISHED_JOBS_MAX) - 1) // len(UIDS)
+def write_variations(folder: Path, originals: list[str], count: int) -> None:
+    """Puts more jobs on every member's disk. Each is like an original, but for its own command."""
+    folders = [folder / "members" / node / JOBS for node in NODES]
+    renamed: dict[str, str] = {}
+    for number, original in zip(range(count), itertools.cycle(originals)):
+        content = msgpack.unpackb((folders[0] / f"{original}.job").read_bytes())
+        journal = (folders[0] / f"{original}.journal").read_bytes()
+        job, sample = content["record"]["job"], f"sample-{number:012}"
+        job["id"] = renamed[original] = f"{number:010x}"
+        job["submitted_at"], spec = time.time(), job["plan"]
+        spec["name"], spec["after"] = sample, [renamed[each] for each in spec["after"]]
+        spec["command"][0].append(sample.encode())
+        for each in folders:
+            (each / f"{job['id']}.journal").write_bytes(journal)
+            (each / f"{job['id']}.job").write_bytes(msgpack.packb(content))
+
+
+def queue(scale: float, submitted: float) -> int:
+    count = round(scale * UNFINISHED_JOBS_MAX) - 1
+    each = max(1, int(submitted * count / len(UIDS)))
     with cluster() as dev:
         dev.folder.chmod(0o755)
-        jobs, count = Jobs(dev.folder), each * len(UIDS)
+        jobs = Jobs(dev.folder)
         filler = jobs.submit("batch", ["sleep", "9000"], tasks=len(NODES))["id"]
         wait_until(lambda: jobs.status(filler)["running"] == len(NODES))
         jobs.cancel(jobs.submit("batch", ["true"], inputs="/etc/hostname")["id"])
@@ -183,11 +208,20 @@ def queue(scale: float) -> int:
             found = jobs.latest(UNFINISHED_JOBS_MAX)
             return [job for job in found if job["state"] in ("waiting", "running")]
 
-        with meter.step("submit"), contextlib.ExitStack() as users:
+        with meter.step(f"submit {each * len(UIDS):,}"), contextlib.ExitStack() as users:
             pools = [users.enter_context(ProcessPoolExecutor(1, FORK)) for _ in UIDS]
             pairs = zip(pools, UIDS, strict=True)
             for future in [pool.submit(submit_as, uid, dev.folder, each) for pool, uid in pairs]:
                 future.result()
+        if (rest := count - each * len(UIDS)) >= len(UIDS):
+            write_variations(dev.folder, [job["id"] for job in unfinished()[1:]], rest)
+            dev.end(list(NODES), signal.SIGTERM)
+            for node in NODES:
+                dev.start(node)
+            with meter.step(f"start with {rest:,} more on the disks, and list all"):
+                wait_until(lambda: len(unfinished()) == count + 1)
+        else:
+            count -= rest
         time.sleep(SETTLE_S)
         with meter.step("wait", is_steady=True):
             time.sleep(WAITING_S)
@@ -210,9 +244,10 @@ def queue(scale: float) -> int:
 
 
 if __name__ == "__main__":
-    parts = {"blocks": blocks, "queue": queue}
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    accept_any_of(parser, "part", parts)
+    accept_any_of(parser, "part", ["blocks", "queue"])
     parser.add_argument("--scale", type=float, default=1.0, help="a part of the full size")
+    parser.add_argument("--submitted", type=float, default=0.1, help="the part that users submit")
     arguments = parser.parse_args()
+    parts = {"blocks": blocks, "queue": partial(queue, submitted=arguments.submitted)}
     sys.exit(sum(parts[name](arguments.scale) for name in arguments.chosen) > 0)
