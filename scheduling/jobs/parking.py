@@ -1,10 +1,10 @@
 """The root's choice of waiting jobs to *park*. A parked job has no master, and sends no messages.
 
 Jobs of one user that ask for the same leases, memory aside, form a *queue*. Its head stays awake:
-enough of the oldest jobs to fill the whole cluster, and some more. So do as many of those that ask
-for least memory, since they may fit where the oldest don't. So the allocator sees all the demand
-that it could meet. The other jobs are parked. A user's jobs that wait for other jobs are in a queue
-of their own until those have ended.
+enough of the oldest jobs to fill the whole cluster, together with the user's other heads, and some
+more. So do as many of those that ask for least memory, since they may fit where the oldest don't.
+So the allocator sees all the demand that it could meet. The other jobs are parked. A user's jobs
+that wait for other jobs are in a queue of their own until those have ended.
 
 Parking only stops a master and puts off elections, so a wrong or late order loses nothing.
 """
@@ -24,7 +24,7 @@ from rackbank.scheduling.jobs.directory import JobDirectory, JobEntry
 from rackbank.scheduling.jobs.orders import ParkJob
 from rackbank.scheduling.jobs.sharing import shared
 
-SPARE_JOBS, SPARE_JOBS_MIN = 100, 2
+SPARE_JOBS, SPARE_JOBS_MIN = 50, 2
 """Jobs that stay awake beyond those that would fill the cluster: in all, and in each queue."""
 TURNOVER_MAX, TURNOVER_DECAY = 200, 0.9
 """Waking takes a second or two, so a head grows by the jobs that have lately left its queue."""
@@ -35,8 +35,8 @@ REPAIRS_PER_TICK = 20
 REPEAT_HEARTBEATS = 2
 
 _Outlook = Literal["unfinished", "succeeded", "doubtful"]
-_QueueId = tuple[int, int]
-"""A hash and the millicores that a job starts with; or a uid and 0, for jobs that await others."""
+_QueueId = tuple[int, int, int]
+"""A uid, a hash, and the millicores that a job starts with. For jobs that await others, 0 and 0."""
 
 
 class _Place(NamedTuple):
@@ -118,10 +118,12 @@ class JobParking:
         """Yields the jobs that have entered or left a head."""
         self._sent_this_tick.clear()
         spare = max(SPARE_JOBS_MIN, SPARE_JOBS // (len(self._queues) or 1))
-        for (_, millicores), queue in self._queues.items():
+        capacity = self._departures.pool.total.millicores
+        per_user = Counter(uid for uid, _, millicores in self._queues if millicores)
+        for (uid, _, millicores), queue in self._queues.items():
             queue.turnover *= TURNOVER_DECAY
             count = spare + int(queue.turnover)
-            count += self._departures.pool.total.millicores // millicores if millicores else 0
+            count += math.ceil(capacity // millicores / per_user[uid]) if millicores else 0
             for ranking in queue.rankings:
                 able = filter(self._can_elect, ranking.places)
                 is_long = len(ranking.places) > count
@@ -188,8 +190,9 @@ class JobParking:
             self._awaited.setdefault(job, (outlooks[job], set()))[1].add(summary.id)
         if "doubtful" in outlooks.values():
             return None
-        request, millicores, memory = (summary.uid, 0, 0) if entry.after else summary.queue
-        return _Place(summary.submitted_at, summary.id, memory, shared((request, millicores)))
+        request, millicores, memory = (0, 0, 0) if entry.after else summary.queue
+        queue = shared((summary.uid, request, millicores))
+        return _Place(summary.submitted_at, summary.id, memory, queue)
 
     def _leave(self, place: _Place) -> None:
         queue = self._queues[place.queue]
