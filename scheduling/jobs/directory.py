@@ -8,6 +8,7 @@ import heapq
 import math
 import random
 from collections import Counter, OrderedDict
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from rackbank.common.errors import Failure
@@ -30,7 +31,7 @@ class JobEntry:
     """The latest summary of one job, and the copy of each member that reports storing the job."""
 
     summary: messages.JobSummary
-    copies: dict[str, messages.ReplicaState | None] = field(default_factory=dict)
+    copies: Mapping[str, messages.ReplicaState | None] = field(default_factory=dict)
     master_seen_at: float = -math.inf
     permitted_at: float = -math.inf
     is_cancelled: bool = False
@@ -63,7 +64,8 @@ class JobDirectory:
         for job in self.sync.apply(
             replica, sync.serial, ids, sync.dropped, whole=sync.whole, has_more=sync.has_more
         ):
-            del (entry := self.entries[job]).copies[replica]
+            entry = self.entries[job]
+            entry.copies = {name: copy for name, copy in entry.copies.items() if name != replica}
             if job in sync.dropped and entry.summary.progress.is_final:
                 entry.dropped_by += (replica,) * (replica in entry.summary.replicas)
             self.changed[job] = None
@@ -138,7 +140,8 @@ class JobDirectory:
             self.entries[job] = entry
             self._count_unfinished(summary, 1)
         if entry.copies.get(replica, False) != summary.copy:
-            entry.copies[replica], self.changed[job] = shared(summary.copy), None
+            entry.copies = shared_addresses({**entry.copies, replica: summary.copy})
+            self.changed[job] = None
             entry.dropped_by = tuple(name for name in entry.dropped_by if name != replica)
         if summary.queue and entry.after != summary.after:
             awaited = set(summary.after if entry.after is None else entry.after)

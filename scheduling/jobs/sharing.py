@@ -17,9 +17,9 @@ def shared(value: Value) -> Value:
     return first
 
 
-def shared_addresses(addresses: Mapping[str, str]) -> dict[str, str]:
-    """An equal dictionary, in the same order. It must not be changed."""
-    return _dictionary(*addresses.items())
+def shared_addresses(values: Mapping[str, Value]) -> dict[str, Value]:
+    """An equal dictionary by members' names, in the same order. It must not be changed."""
+    return _dictionary(*values.items())
 
 
 @lru_cache(_REMEMBERED, typed=True)
@@ -28,5 +28,5 @@ def _first(value: Any) -> Any:
 
 
 @lru_cache(_REMEMBERED)
-def _dictionary(*items: tuple[str, str]) -> dict[str, str]:
+def _dictionary(*items: tuple[str, Any]) -> dict[str, Any]:
     return dict(map(shared, items))
