@@ -1,6 +1,7 @@
 """Imports and starts the job service on demand, so that a cluster without jobs doesn't load it."""
 
 import contextlib
+import gc
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from rackbank.agents.network.endpoint import Endpoint
 from rackbank.agents.network.local_server import Caller
 from rackbank.agents.state_folder import CACHE, JOBS, LEASES, VMS, StateFolder
 from rackbank.common.errors import Failure
+from rackbank.common.gc_tuning import infrequent_gc
 from rackbank.hierarchy.events import Event
 from rackbank.hierarchy.member import Member
 from rackbank.scheduling import JOBS_ARE_OFF
@@ -104,7 +106,9 @@ class JobServiceLoader:
         # Loading takes a period or more, and a manager must keep answering meanwhile.
         while True:
             try:
-                make_service = await outlast(trio.to_thread.run_sync, _load, self.state.path)
+                with infrequent_gc():
+                    make_service = await outlast(trio.to_thread.run_sync, _load, self.state.path)
+                    gc.freeze()
                 break
             except Failure as error:
                 log.warning("reading_jobs_failed", reason=str(error))
@@ -112,7 +116,9 @@ class JobServiceLoader:
                 loaded.set()
                 await trio.sleep(_RETRY_S)
         await outlast(trio.to_thread.run_sync, require_spare)
-        self._start(make_service)
+        with infrequent_gc():
+            self._start(make_service)
+            gc.freeze()  # A collection that walked thousands of jobs would delay a period.
         loaded.set()
 
     def _start(self, make_service: "Callable[..., JobService]") -> None:

@@ -47,11 +47,14 @@ class JobRepair:
         self._parking = JobParking(self._clock, self._outbox, self._departures, self._directory)
 
     def take_changes(self) -> None:
+        """Runs on every tick, so that a new root has no long queue to take in at once."""
         changed = self._directory.changed
         for _ in range(CHANGES_PER_TICK):
             if not changed:
                 break
             self._parking.on_change(job := changed.popitem(last=False)[0])
+            self._review_first(job)
+        for job in self._parking.tick():
             self._review_first(job)
 
     def tick(self) -> None:
@@ -63,8 +66,6 @@ class JobRepair:
         has_others = len(self._departures.pool.nodes) > 1
         if (is_time and (has_changed or has_others)) or before - self._syncing:
             due.update(dict.fromkeys(entries))
-        for job in self._parking.tick():
-            self._review_first(job)
         for job in [due.popitem(last=False)[0] for _ in range(min(len(due), REVIEWED_PER_TICK))]:
             if (entry := entries.get(job)) is None:
                 self._backoffs.pop(job, None)
