@@ -264,6 +264,14 @@ class SolvePlacement:
 
 
 @dataclass(frozen=True, slots=True)
+class DecodeRequest:
+    """Call `links.decode_request` without blocking other events. `IoCompleted` has the result."""
+
+    id: int
+    data: bytes
+
+
+@dataclass(frozen=True, slots=True)
 class StartRunner:
     """Start the runner of a new lease. Exactly one `RunnerEnded` follows, eventually."""
 
@@ -311,5 +319,5 @@ class StopRunner:
 
 _ToRunner = InstructRunner | PassStagingResult
 RunnerEffect = StartRunner | _ToRunner | ResizeRunner | EvictRunner | StopRunner
-_ToMachine = DoDiskIo | DoStagingIo | DoVmIo | SolvePlacement | RunnerEffect
+_ToMachine = DoDiskIo | DoStagingIo | DoVmIo | SolvePlacement | DecodeRequest | RunnerEffect
 SchedulerEffect = SendMessages | ReplyToUser | WakeAt | InventoryChanged | Log | _ToMachine

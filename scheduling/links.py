@@ -4,7 +4,7 @@ A *link* is a one-way connection between two members. Its messages arrive in ord
 The `To...` unions are one-way messages. The `...Request` unions get a `PeerReply`, by `rpc.py`.
 """
 
-from rackbank.common.codec import Codec
+from rackbank.common.codec import Codec, Malformed
 from rackbank.common.rpc import ErrorReply
 from rackbank.common.serialization import message
 from rackbank.hierarchy.wire.messages import Count
@@ -64,3 +64,13 @@ PeerReply = _RootReply | _JobReply | _StagingReply | _VmReply | jobs.RetryLater 
 LINK_MESSAGES: Codec[LinkMessage] = Codec(LinkMessage)
 PEER_REQUESTS: Codec[PeerRequest] = Codec(PeerRequest)
 PEER_REPLIES: Codec[PeerReply] = Codec(PeerReply)
+LARGE_REQUEST_BYTES = 64 << 10
+"""A larger request, such as a job with thousands of inputs, is decoded in a thread."""
+
+
+def decode_request(data: bytes) -> PeerRequest | None:
+    """None if it is malformed, or of a later release."""
+    try:
+        return PEER_REQUESTS.decode(data)
+    except Malformed:
+        return None

@@ -11,6 +11,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import assert_never
 
@@ -20,6 +21,7 @@ import trio
 from rackbank.agents.cgroups.cpus import NodeCpus
 from rackbank.agents.cgroups.enforcer import Enforcer
 from rackbank.agents.children.conditions import read_conditions
+from rackbank.agents.computing import compute_aside
 from rackbank.agents.daemon.options import AgentOptions
 from rackbank.agents.jobs.cache import CacheFolder
 from rackbank.agents.jobs.children import SolverDriver, Spawner
@@ -44,7 +46,13 @@ from rackbank.hierarchy.member import Member
 from rackbank.hierarchy.wire.local import LocalReply
 from rackbank.scheduling import STRANGER_ID, events
 from rackbank.scheduling.leases.messages import CreateLease, NodeSpec, User
-from rackbank.scheduling.links import LINK_MESSAGES, PEER_REPLIES, PEER_REQUESTS
+from rackbank.scheduling.links import (
+    LARGE_REQUEST_BYTES,
+    LINK_MESSAGES,
+    PEER_REPLIES,
+    PEER_REQUESTS,
+    decode_request,
+)
 from rackbank.scheduling.local_requests import (
     USER_REQUESTS,
     CreateVm,
@@ -142,7 +150,8 @@ class JobService:
         Commands and their output are bytes, so they cross the socket's JSON as msgpack in base 64.
         """
         try:
-            request = USER_REQUESTS.decode(base64.b64decode(str(body)))
+            decode = partial(USER_REQUESTS.decode, data := base64.b64decode(str(body)))
+            request = await compute_aside(decode) if len(data) > LARGE_REQUEST_BYTES else decode()
         except (Malformed, ValueError):
             raise Failure("this agent doesn't know that request; upgrade it") from None
         user = User(caller.uid, caller.gid)
@@ -189,6 +198,8 @@ class JobService:
                 self._nursery.start_soon(self._pass_inventory_change)
             case events.SolvePlacement():
                 self._solver.begin(effect)
+            case events.DecodeRequest():
+                self._nursery.start_soon(self._decode, effect)
             case WakeAt():
                 self._wake_at = effect.at
                 self._timer.deadline = trio.current_time() + (effect.at - time.monotonic())
@@ -207,6 +218,10 @@ class JobService:
             except Malformed as error:
                 self._tcp.record_drop(error, address)
         self.handle(events.MessagesReceived(address, messages))
+
+    async def _decode(self, effect: events.DecodeRequest) -> None:
+        request = await compute_aside(partial(decode_request, effect.data))
+        self.handle(events.IoCompleted(effect.id, request))
 
     async def _pass_inventory_change(self) -> None:
         """Deferred, as the member may not have started. The queue keeps changes in order."""

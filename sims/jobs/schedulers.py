@@ -14,7 +14,7 @@ from rackbank.hierarchy.wire.local import LocalReply
 from rackbank.scheduling import events
 from rackbank.scheduling.leases.messages import CreateLease, NodeSpec, User
 from rackbank.scheduling.leases.task_queue import TaskUpdates
-from rackbank.scheduling.links import LINK_MESSAGES
+from rackbank.scheduling.links import LINK_MESSAGES, decode_request
 from rackbank.scheduling.local_requests import UserRequest
 from rackbank.scheduling.placement import solvers
 from rackbank.scheduling.resources import Resources, millicores_of
@@ -182,6 +182,9 @@ class SchedulerDriver:
                 self.logged[effect.event] += 1
             case events.DoStagingIo():
                 self._do_staging_io(host, effect)
+            case events.DecodeRequest():
+                done = self._completer(host, effect.id)
+                self._clock.after(0.0, done, decode_request(effect.data))
             case events.DoVmIo():
                 done = self._completer(host, effect.id)
                 self.hypervisor.do(host.agent.host, effect.request, done)

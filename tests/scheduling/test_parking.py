@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from rackbank.scheduling import limits, local_requests
+from rackbank.scheduling import limits, links, local_requests
 from rackbank.scheduling.jobs import directory, parking, reporting, server
 from rackbank.scheduling.jobs.directory import JobDirectory
 from tests.scheduling.cluster import G, JobCluster, M, need
@@ -222,3 +222,9 @@ def test_a_record_that_vanishes_is_replaced_or_else_fails_its_job(nodes):
     ended = cluster.finish(jobs[0])
     assert ended["state"] == ("failed" if nodes == 1 else "succeeded")
     assert ("command was lost" in ended["failure"]) == (nodes == 1)
+
+
+def test_a_job_too_large_to_decode_between_periods_is_stored_and_run(monkeypatch):
+    monkeypatch.setattr(links, "LARGE_REQUEST_BYTES", 100)
+    cluster = JobCluster(racks(1, 3))
+    assert cluster.finish(cluster.submit(need(), seconds=1))["state"] == "succeeded"
