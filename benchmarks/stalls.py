@@ -32,7 +32,7 @@ from rackbank.agents.dev.cluster import DevCluster
 from rackbank.agents.dev.loads import scratch_cluster
 from rackbank.agents.dev.plan import make_plan
 from rackbank.agents.folders import DEFAULT_PERIOD_S
-from rackbank.agents.network.local_client import ask
+from rackbank.agents.network.local_client import ask, ask_about_jobs
 from rackbank.agents.state_folder import JOBS
 from rackbank.clients import Cluster, Jobs, Locations
 from rackbank.common.errors import Failure
@@ -234,7 +234,8 @@ def queue(scale: float, submitted: float) -> int:
             wait_until(lambda: len(unfinished()) == count)
         dev.start(root)
         with meter.step("restart it"):
-            time.sleep(2 * SETTLE_S)
+            wait_until(lambda: ask_about_jobs(dev.folder, "ListJobs", root, limit=1))
+            time.sleep(2 * SETTLE_S)  # It lists its jobs to the root, which reviews them all.
         with meter.step("wait again", is_steady=True):
             time.sleep(WAITING_S)
         with meter.step("make room, until a waiting job runs"):
