@@ -4,6 +4,7 @@ import json
 import time
 from collections.abc import Collection
 from pathlib import Path
+from typing import Any
 
 from rackbank.agents.cluster_folder import ClusterFolder
 from rackbank.agents.history import queries
@@ -107,7 +108,7 @@ def _review_hours(folder: Path, forgotten: list[str], warnings: list[str]) -> Js
 
 
 def _review_replicas(
-    folder: Path, names: Collection[str], warnings: list[str], **fields: object
+    folder: Path, names: Collection[str], warnings: list[str], **fields: Any
 ) -> Json:
     try:
         return ask_about_jobs(folder, "ReviewMembers", names=[*names], **fields)
@@ -118,9 +119,7 @@ def _review_replicas(
         return {}
 
 
-def _await_copies(
-    folder: Path, names: Collection[str], warnings: list[str], **fields: object
-) -> Json:
+def _await_copies(folder: Path, names: Collection[str], warnings: list[str], **fields: Any) -> Json:
     least, deadline = None, 0.0
     while True:
         found = _review_replicas(folder, names, warnings, **fields)

@@ -70,7 +70,8 @@ class BadNodeList:
     def on_results(self, request: LeaseRequest, results: Iterable[NodeResult]) -> None:
         key, has_failure = _key_of(request), False
         for node, result in results:
-            record = self._programs[key] = self._programs.pop(key, None) or _ProgramRecord()
+            record = self._programs.pop(key, None) or _ProgramRecord()
+            self._programs[key] = record  # The one that was used longest ago comes first.
             record.results[result] += 1
             if result == "succeeded":
                 record.streaks.pop(node, None)
