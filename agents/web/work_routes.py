@@ -139,8 +139,12 @@ class WorkRoutes:
         return {key: reply[key] for key in ("total", "is_partial", kind)} | {"offset": page.start}
 
     async def _fetch_job(self, job: str) -> list[Json]:
+        """The root knows why a job without a master waits, but only replicas know a new job."""
         if not (job.isascii() and job.isalnum() and len(job) <= 32):
             return []
+        listed = await self._call("ListJobs", limit=1, search={"text": job, "count": ROWS_DEFAULT})
+        if found := [each for each in listed["jobs"] if each["id"] == job]:
+            return found
         try:
             reply = await self._call("Follow", job=job)
         except BadInput:
