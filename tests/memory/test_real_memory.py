@@ -90,7 +90,8 @@ def test_a_job_keeps_its_own_limit_within_its_classs(start):
     mount = find_folders(path="/")["memory"]
     show = f"cat {mount}$(grep :memory: /proc/self/cgroup | cut -d: -f3)/memory.stat"
     for asked, bound in (("64M", 64), ("600M", 400)):
-        done = rackbank(
-            "run", "--class=small", f"--memory={asked}", "--", "sh", "-c", f"sleep 2; {show}"
-        )
-        assert f"hierarchical_memory_limit {bound * MIB}\n" in done.stdout
+        line = f"hierarchical_memory_limit {bound * MIB}"
+        # The sleep gives the guard time to set a wrong limit, and the loop to set the right one.
+        script = f"sleep 2; until {show} | grep -x '{line}'; do sleep 0.1; done"
+        flags = "--class=small", f"--memory={asked}", "--time-limit=30"
+        assert rackbank("run", *flags, "--", "sh", "-c", script).stdout == f"{line}\n"
