@@ -18,6 +18,7 @@ from pydantic import PositiveInt, TypeAdapter
 
 from rackbank.agents.cgroups.counters import CgroupCounter, CpuCounters
 from rackbank.agents.cgroups.enforcer import WorkRecord
+from rackbank.agents.cgroups.meters import CAPACITY_FRACTION_MIN, CounterRate, idle_s
 from rackbank.agents.cgroups.resumer import Resumer
 from rackbank.banking.measure import CpuRates, Measurement, NodeUse, reading_of, wanted_cpus
 from rackbank.banking.stride import StrideScheduler, TimeSlice
@@ -142,6 +143,7 @@ class SignalEnforcer:
     ) -> None:
         self.cpus, self._pinned, self._save_record = cpus, pinned, save_record
         self._scheduler = StrideScheduler(cpus)
+        self._idle = CounterRate(lambda: idle_s(pinned)) if pinned else None
         self._groups: dict[str, _ClassProcesses] = {}
         self._slice = TimeSlice()
         self._paused_s = 0.0
@@ -168,14 +170,15 @@ class SignalEnforcer:
         self._record()
         readings, paused, self._paused_s = {}, self._paused_s / elapsed_s, 0.0
         used = sum(group.used_s for group in self._groups.values()) / elapsed_s
+        capacity = self._capacity(used, elapsed_s)
         for name, group in self._groups.items():
             totals_s = group.used_s, group.waited_s, group.throttled_s, group.queued_s
             usage, waiting, throttled, queued = (seconds / elapsed_s for seconds in totals_s)
             demand = min(wanted_cpus(usage, waiting, paused), usage + queued)
             rates = CpuRates(usage, demand, usage + queued, max(0.0, waiting - paused), throttled)
-            readings[name] = reading_of(rates, NodeUse(self.cpus, used))
+            readings[name] = reading_of(rates, NodeUse(capacity, used))
             group.used_s = group.waited_s = group.throttled_s = group.queued_s = 0.0
-        return Measurement(self.cpus, readings)
+        return Measurement(capacity, readings, cpus=self.cpus)
 
     def classes_by_pid(self) -> dict[int, tuple[str, bool]]:
         groups = self._groups.copy().items()
@@ -222,6 +225,15 @@ class SignalEnforcer:
         for group in self._groups.values():
             group.set_stopped(False)
         self._resumer.close()
+
+    def _capacity(self, used: float, elapsed_s: float) -> float:
+        """The node's CPUs, less what other programs kept from work that was free to run."""
+        spare = self.cpus
+        with contextlib.suppress(OSError):
+            spare = self._idle.over(elapsed_s) if self._idle else spare
+        if not any(each.wanted_cpus and not each.throttled_s for each in self._groups.values()):
+            return self.cpus
+        return max(CAPACITY_FRACTION_MIN * self.cpus, min(self.cpus, used + spare))
 
     def _pids(self) -> list[int]:
         return [process.pid for group in self._groups.values() for process in group.counted_s]
