@@ -29,8 +29,8 @@ ABANDON_HEARTBEATS = 2 * ELECTION_TIMEOUT_HEARTBEATS
 """A replica cancels a job by itself only after it has heard no master for this long."""
 STAND_ASIDE_HEARTBEATS = 3 * ELECTION_TIMEOUT_HEARTBEATS
 """How long a replica that shouldn't be the master leaves the elections to the others."""
-UNCONFIRMED_S = 86400.0
-"""A job that was stored but never confirmed is erased after this long."""
+UNCONFIRMED_HEARTBEATS, UNCONFIRMED_S = 60, 86400.0
+"""When an unconfirmed job's other replicas are asked about it, and when it is erased regardless."""
 LONG_POLL_HEARTBEATS = 1.0
 CAMPAIGNS_PER_TICK = 100
 RECOVERED_AWAKE = 100
@@ -125,6 +125,8 @@ class JobServer:
                     break
             elif silence_s > UNCONFIRMED_S:
                 self._erase(replica)
+            elif silence_s > UNCONFIRMED_HEARTBEATS * clock.heartbeat_s:
+                self._rpc.start(self._erase_if_abandoned(replica))
 
     def send_full_sync(self) -> None:
         self._reporter.begin_whole_sync((*self._awake, *self.unfinished, *self.finished))
@@ -162,6 +164,9 @@ class JobServer:
             return (yield from self._store(request.record))
         if (replica := self._replica(request.job)) is None:
             return NotFound()
+        is_begun = replica.record.final or self._is_confirmed(replica)
+        if isinstance(request, messages.FetchJob) and not is_begun:
+            return NotFound()  # See `_erase_if_abandoned`.
         return (yield from self._handlers.dispatch(request, replica))
 
     def _on_order(self, order: RepairOrder, replica: JobReplica | None) -> None:
@@ -255,6 +260,17 @@ class JobServer:
         self._rpc.submit(EraseJob(job))
         self._reporter.send_dropped(job)
         return True
+
+    def _erase_if_abandoned(self, replica: JobReplica) -> Coroutine[None]:
+        """Erases what an interrupted submission left, once no other replica can have begun it."""
+        self._campaigning.add(job := replica.job.id)
+        others = [at for name, at in replica.addresses.items() if name != self._member.name]
+        replies = (yield [Call(at, messages.FetchJob(job)) for at in others]) if others else []
+        is_begun = replica.record.final or self._is_confirmed(replica)
+        if not is_begun and all(isinstance(each, NotFound) for each in replies):
+            self._erase(replica)
+        yield Wait(UNCONFIRMED_HEARTBEATS, replica.changed)
+        self._campaigning.discard(job)
 
     def _discard(self, lost: JobReplica) -> None:
         """Makes way for a sound copy of a job whose record is lost. Without one, the job fails."""

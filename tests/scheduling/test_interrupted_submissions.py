@@ -1,0 +1,41 @@
+"""A submission that fails midway leaves no copy of the job, which holds the user's environment."""
+
+import pytest
+
+from rackbank.scheduling import local_requests
+from rackbank.scheduling.jobs.messages import JobSpec
+from rackbank.sims.jobs.schedulers import USER
+from tests.scheduling.cluster import JobCluster, command, need
+from tests.simulated import racks
+
+
+def stored(cluster):
+    return {n: [*h.disk.records] for n, h in cluster.scheduler_hosts.items() if h.disk.records}
+
+
+@pytest.fixture
+def interrupted():
+    """A job is on three disks, and the member that was about to confirm it has been killed."""
+    cluster = JobCluster(racks(3, 2), cpus=2)
+    submit = local_requests.SubmitJob(JobSpec("sleep", need(), command(1), 1))
+    cluster.schedulers.request("r3n2", submit, lambda _: None, USER)
+    while len(stored(cluster)) < 3:
+        cluster.sleep(0.00002)
+    cluster.members.kill("r3n2")
+    return cluster
+
+
+def test_copies_go_once_every_replica_says_that_the_job_never_began(interrupted):
+    interrupted.members.start("r3n2")
+    interrupted.seconds_until(lambda: not stored(interrupted), limit=70)
+    assert not interrupted.starts
+
+
+def test_copies_stay_while_a_replica_that_may_have_begun_is_away(interrupted):
+    interrupted.members.start("r3n2")
+    interrupted.sleep(5)
+    interrupted.members.kill(away := min(stored(interrupted)))
+    interrupted.sleep(70)
+    assert len(stored(interrupted)) == 3
+    interrupted.members.start(away)
+    interrupted.seconds_until(lambda: not stored(interrupted), limit=70)
