@@ -80,7 +80,7 @@ class Scheduler:
             Allocator, clock, outbox, view, permissions, rng, strategies.choose_cache
         )
         self._sessions = SessionTable(clock, outbox, view, permissions)
-        frontend = JobFrontend(clock, view, permissions, rng)
+        frontend = JobFrontend(clock, outbox, view, permissions, rng)
         self._peer_handlers = HandlerTable[links.PeerReply](
             links.PeerRequest,
             {

@@ -10,9 +10,10 @@ from rackbank.common.serialization import as_dict
 from rackbank.hierarchy.wire.requests import Done
 from rackbank.scheduling import local_requests
 from rackbank.scheduling.access import AccessControl
-from rackbank.scheduling.environment import MemberView, SchedulerClock
+from rackbank.scheduling.environment import MemberView, SchedulerClock, SchedulerOutbox
 from rackbank.scheduling.jobs import messages
 from rackbank.scheduling.jobs.messages import AbortJob, ConfirmJob, JobStatus, WatchJob
+from rackbank.scheduling.jobs.orders import DropJob
 from rackbank.scheduling.jobs.search import search_jobs
 from rackbank.scheduling.jobs.spec import ExtendedJobSpec
 from rackbank.scheduling.leases.messages import User
@@ -30,6 +31,7 @@ class JobFrontend:
     """The handlers of users' requests about jobs. They call the root and the job's replicas."""
 
     _clock: SchedulerClock
+    _outbox: SchedulerOutbox
     _member: MemberView
     _permissions: AccessControl
     _rng: random.Random
@@ -117,6 +119,8 @@ class JobFrontend:
             failing = [n for n, reply in zip(replicas, replies, strict=True) if reply != Done()]
             if not failing:
                 return job
+            for name in sorted(replicas.keys() - failing):  # The copies hold the environment.
+                self._outbox.send(replicas[name], DropJob(job.id, serial=1))
             avoid += tuple(failing)
         remedy = "see their logs and disks" + ", and upgrade any of release 0.5" * is_extended
         raise Failure(f"{', '.join(avoid)} couldn't store the job; {remedy}")

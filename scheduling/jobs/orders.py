@@ -38,7 +38,7 @@ class CopyJob:
 
 @message()
 class DropJob:
-    """The root's order to erase a spare copy, if its set's serial is below this one."""
+    """An order to erase a spare or abandoned copy, if its set's serial is below this one."""
 
     job: Id
     serial: Count

@@ -39,3 +39,11 @@ def test_copies_stay_while_a_replica_that_may_have_begun_is_away(interrupted):
     assert len(stored(interrupted)) == 3
     interrupted.members.start(away)
     interrupted.seconds_until(lambda: not stored(interrupted), limit=70)
+
+
+def test_a_round_that_failed_is_erased_at_once():
+    cluster = JobCluster(racks(2, 2), cpus=2)
+    cluster.members.agents["r1n2"].disk_full = True
+    jobs = {cluster.submit(need(), seconds=1) for _ in range(6)}
+    cluster.sleep(1)
+    assert {job for each in stored(cluster).values() for job in each} == jobs
