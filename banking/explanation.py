@@ -1,71 +1,33 @@
 """Explains why a class gets the CPU that it gets, for `rackbank explain` and `rackbank top`.
 
-It needs only the cluster's summed reports. It starts from what the class *could have*: what the
-policy would give it if it wanted everything and no unmanaged work ran. The gap between that and its
-usage is attributed to causes, and the cause that takes most is the class's *limit*. What the class
-is *due* is only its target, which never exceeds its demand. "Floors" are other classes' `node_min`.
+The figures and their terms come from `losses`. This module ranks the causes, and words them.
 """
 
-import math
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field, replace
-from typing import Literal
+from dataclasses import dataclass, replace
 
-from rackbank.banking.budgets import Entitlement, entitlements, node_shares
+from rackbank.banking.budgets import node_shares
 from rackbank.banking.class_states import (
     AT_LIMIT_PART,
     HOG_RATIO,
     MAJORITY_PART,
     SHORT_PART,
     SLIGHT_CPUS,
-    WANTING_RATIO,
     RecentUse,
-    is_at_cap,
     summarize,
 )
-from rackbank.banking.past_use import ShareFactor
+from rackbank.banking.losses import (
+    SIGNIFICANT_LOSS,
+    STARVED_PART,
+    Cause,
+    ClusterTotals,
+    Limit,
+    LossAnalysis,
+)
 from rackbank.banking.past_use_text import describe_allowances, describe_factors
-from rackbank.banking.reports import OTHER_WORK, Contention
+from rackbank.banking.reports import OTHER_WORK
 from rackbank.common.amounts import format_cpus, format_part
 from rackbank.common.errors import listed
 from rackbank.policy.classes import Policy, ancestry, parent_of
-
-Limit = Literal[
-    "none", "demand", "placement", "max", "node_min", "unmanaged", "past_use", "requests"
-]
-Cause = Limit | Literal["mode"]
-
-SIGNIFICANT_LOSS = 0.08
-"""The part of what it could have that a class must lose to a cause for the cause to be reported.
-One period's figures vary by less."""
-SIGNIFICANT_UNMANAGED_LOSS = 0.15
-"""The same threshold for unmanaged work. There is always some, such as the kernel's own."""
-STARVED_PART = 0.25
-"""A class that lacks this part of its demand is really short. Light work that only waits its turn
-seems to lack less."""
-
-
-@dataclass(frozen=True)
-class ClusterTotals:
-    """The cluster's summed reports, as an explanation needs them. Amounts are CPUs, by leaf."""
-
-    capacity: float
-    usage: Mapping[str, float]
-    demand: Mapping[str, float]
-    contention: Mapping[str, Contention]
-    unmanaged: Mapping[str, float]
-    throttled: Mapping[str, float]
-    past_use: Mapping[str, ShareFactor] = field(default_factory=dict)
-    allowances: Mapping[str, float] = field(default_factory=dict)
-    """The CPU-seconds that are left under each `max_over`."""
-    is_one_machine: bool = False
-    """Whether there is no cluster, so that placement can be neither a cause nor a remedy."""
-    nodes: int = 0
-    """How many the cluster has, or 0 if that isn't known."""
-    work: Mapping[str, tuple[int, int]] = field(default_factory=dict)
-    """How many tasks, leases and VMs run, and how many wait."""
-    requests: Mapping[str, float] = field(default_factory=dict)
-    """What pods request, as far as they want it."""
 
 
 @dataclass(frozen=True)
@@ -87,8 +49,8 @@ def explain(
 
     Given the class's `recent` use, the text never contradicts the state there.
     """
-    analysis = _Analysis(policy, name, totals, mode, recent)
-    found, applies = analysis.explanation(), analysis.demand > 0 and mode != "observe"
+    explainer = _Explainer(policy, name, totals, mode, recent)
+    found, applies = explainer.explanation(), explainer.demand > 0 and mode != "observe"
     usage = policy.roll_up(totals.usage)
     factors = describe_factors(policy, name, totals.past_use, applies=applies)
     allowances = describe_allowances(policy, name, totals.allowances, usage, totals.capacity)
@@ -96,49 +58,13 @@ def explain(
     return replace(found, text=" ".join([found.text, *notes]), notes=notes)
 
 
-class _Analysis:
-    """The working figures behind one class's explanation."""
-
-    def __init__(
-        self, policy: Policy, name: str, totals: ClusterTotals, mode: str, recent: RecentUse | None
-    ) -> None:
-        self.policy, self.name, self.totals, self.mode = policy, name, totals, mode
-        self.recent = recent
-        self.leaves = leaves = dict.fromkeys(policy.leaves_of(name))
-        self.capacity = capacity = max(totals.capacity, 1e-9)
-        self.usage = sum(totals.usage.get(leaf, 0.0) for leaf in leaves)
-        self.demand = min(capacity, sum(totals.demand.get(leaf, 0.0) for leaf in leaves))
-        rows = [totals.contention.get(leaf, (0.0, 0.0, 0.0, 0.0)) for leaf in leaves]
-        self.nodes = round(max(row[0] for row in rows))
-        """On how many nodes the class wants more CPU."""
-        self.is_node_count_exact = sum(row[0] > 0 for row in rows) == 1
-        """Whether `nodes` is exact. The sums don't say which nodes several leaves share."""
-        self.may_be_everywhere = 0 < totals.nodes <= round(sum(row[0] for row in rows))
-        work = [totals.work[leaf] for leaf in leaves if leaf in totals.work]
-        self.running, self.waiting = sum(each[0] for each in work), sum(each[1] for each in work)
-        # The other three figures of a `Contention`, in CPUs.
-        self.filling_demand = sum(row[1] for row in rows)
-        self.unmanaged = max(row[2] for row in rows)
-        self.denied_by_floors = sum(row[3] for row in rows)
-        busy = [leaf for leaf in leaves if totals.demand.get(leaf)] or [*leaves]
-        greedy = {**totals.demand, **dict.fromkeys(busy, math.inf)}
-        self.could_have = entitlements(policy, capacity, greedy, totals.requests)[name].target
-        self.entitled = self._entitlements(policy)
-        self.due = self.entitled[name].target
-        self.requested = sum(totals.requests.get(leaf, 0.0) for leaf in leaves)
-        self.moved_by_requests = 0.0
-        """The CPUs by which pods' requests raise the class's target, or if negative, lower it."""
-        if totals.requests:
-            by_policy = entitlements(policy, capacity, totals.demand)[name].target
-            self.moved_by_requests = self.due - by_policy
-
-    def _entitlements(self, policy: Policy) -> dict[str, Entitlement]:
-        return entitlements(policy, self.capacity, self.totals.demand, self.totals.requests)
+class _Explainer(LossAnalysis):
+    """Puts one class's figures into words."""
 
     def explanation(self) -> Explanation:
-        capped = self._binding_cap()
+        capped = self.binding_cap()
         is_raised = self.moved_by_requests > SIGNIFICANT_LOSS * self.requested > 0
-        if is_raised and self.mode != "observe" and not self._is_short():
+        if is_raised and self.mode != "observe" and not self.is_short():
             found = Explanation("requests", self._own_requests_text(), {})
         else:
             found = self._of_period(capped)
@@ -154,7 +80,7 @@ class _Analysis:
         if state == "capped":
             agrees = is_held
         elif state == "short":
-            agrees = not is_held and self._is_short()
+            agrees = not is_held and self.is_short()
         elif state == "hogging":
             takes_much = min(HOG_RATIO[True] * self.due, MAJORITY_PART[True] * self.capacity)
             if agrees := self.usage > takes_much and not is_held:
@@ -198,25 +124,25 @@ class _Analysis:
 
     def _of_period(self, capped: str | None) -> Explanation:
         if capped:
-            uncapped = self._target_without_caps({*ancestry(self.name), *self._descendants()})
+            uncapped = self.target_without_caps({*ancestry(self.name), *self.descendants()})
             loss = max(0.0, uncapped - self.usage)
             return Explanation("max", self._cap_text(capped), {"max": loss})
-        losses, is_enforced = self._losses(), self.mode != "observe"
-        significant = {c: cpus for c, cpus in losses.items() if self._is_significant(c, cpus)}
+        losses, is_enforced = self.losses(), self.mode != "observe"
+        significant = {c: cpus for c, cpus in losses.items() if self.is_significant(c, cpus)}
         if self.totals.is_one_machine:
             significant.pop("placement", None)
         if not self.demand:
             significant = {"demand": self.could_have}
-        elif is_enforced and self._is_significant("past_use", lost := self._lost_to_past()):
+        elif is_enforced and self.is_significant("past_use", lost := self.lost_to_past()):
             significant["past_use"] = lost
-        if is_enforced and self._is_significant("requests", -self.moved_by_requests):
+        if is_enforced and self.is_significant("requests", -self.moved_by_requests):
             significant["requests"] = -self.moved_by_requests
         ranked = sorted(significant, key=lambda cause: -significant[cause]) or ["none"]
-        if ranked[0] == "demand" and self._is_held_by_floors(losses["node_min"]):
+        if ranked[0] == "demand" and self.is_held_by_floors(losses["node_min"]):
             # The class wants little, but more work on those nodes would gain it nothing.
             significant["node_min"] = losses["node_min"]
             ranked = list(dict.fromkeys(["node_min", *ranked]))
-        if ranked[0] in ("none", "demand") and self._is_short():
+        if ranked[0] in ("none", "demand") and self.is_short():
             causes = [each for each in losses if each not in ("demand", "unmanaged")]
             cause = max(causes, key=losses.__getitem__)
             significant[cause] = losses[cause]
@@ -229,90 +155,6 @@ class _Analysis:
             also = (f"{_cpus(significant[cause])} to {_CAUSES[cause]}" for cause in others)
             text += f" It also loses {' and '.join(also)}."
         return Explanation("none" if first == "mode" else first, text, significant)
-
-    def _is_short(self) -> bool:
-        """Whether the class is marked as short, and this period bears that out."""
-        is_marked = self.recent is not None and self.recent.state == "short"
-        return is_marked and self.usage < SHORT_PART[True] * self.due
-
-    def _is_significant(self, cause: Cause, loss: float) -> bool:
-        part = SIGNIFICANT_UNMANAGED_LOSS if cause == "unmanaged" else SIGNIFICANT_LOSS
-        return loss > self.could_have * part + 1e-9
-
-    def _lost_to_past(self) -> float:
-        """The CPUs by which past use lowers the class's target."""
-        if not self.policy.factors:
-            return 0.0
-        plain = self._entitlements(self.policy.with_factors({}))
-        return plain[self.name].target - self.due
-
-    def _is_held_by_floors(self, loss: float) -> bool:
-        """Whether other classes' `node_min` denies the class much of what it wants."""
-        is_denied_much = min(loss, self.denied_by_floors) > STARVED_PART * self.demand
-        return is_denied_much and self.usage >= AT_LIMIT_PART * (
-            self.demand - self.denied_by_floors
-        )
-
-    def _losses(self) -> dict[Cause, float]:
-        """Attributes the gap between what the class could have and its usage to causes, in CPUs."""
-        # "At best" means with no unmanaged work.
-        most_at_best = self.could_have * (1 + self.unmanaged / self.capacity)
-        wanted_at_best = min(most_at_best, self.demand + self.unmanaged)
-        wanted = min(self.could_have, self.demand)
-        short = max(0.0, wanted - self.usage)
-        floors = min(short, max(0.0, wanted - (self.demand - self.denied_by_floors)))
-        losses: dict[Cause, float] = {"demand": 0.0, "placement": 0.0, "node_min": floors}
-        losses["unmanaged"] = wanted_at_best - wanted
-        fills_its_nodes = self.filling_demand > self.demand / 2
-        losses["placement" if fills_its_nodes else "demand"] += most_at_best - wanted_at_best
-        if self.mode == "observe":  # No floor is enforced, and nothing corrects for placement.
-            losses |= {"node_min": 0.0, "mode": short}
-        elif self.mode == "static":
-            losses |= {"node_min": 0.0, "placement": losses["placement"] + short}
-        else:  # The other classes on its nodes have nowhere else to go, or have floors.
-            taken = min(short - floors, self._taken_by_floors())
-            losses["node_min"] += taken
-            losses["placement"] += short - floors - taken
-        return losses
-
-    def _binding_cap(self) -> str | None:
-        """The class whose `max` holds this one: itself, an ancestor or a descendant, if any."""
-        is_wanting = self.demand > self.usage * WANTING_RATIO
-        if self.mode == "observe" or not (is_wanting and self.policy.capped):
-            return None
-        usage, demand = map(self.policy.roll_up, (self.totals.usage, self.totals.demand))
-        throttled = self.policy.roll_up(self.totals.throttled)
-
-        def is_held(each: str) -> bool:
-            cap, target = self.policy.classes[each].cap(self.capacity), self.entitled[each].target
-            return is_at_cap(cap, target, usage[each], demand[each], throttled[each])
-
-        if own := next(filter(is_held, ancestry(self.name)), None):
-            return own
-        # A cap on one child limits the parent only while no other child takes up the slack.
-        held = [each for each in self._descendants() if is_held(each)]
-        gain = self._target_without_caps({*held}) - self.due if held else 0.0
-        if gain > max(SIGNIFICANT_LOSS * self.due, self.due - self.usage):
-            return max(held, key=lambda each: demand[each] - usage[each])
-        return None
-
-    def _descendants(self) -> list[str]:
-        return [each for each in self.policy.classes if each.startswith(f"{self.name}/")]
-
-    def _target_without_caps(self, names: Collection[str]) -> float:
-        classes = self.policy.classes.items()
-        uncapped = self.policy.with_classes(
-            replace(e, max=None) if n in names else e for n, e in classes
-        )
-        return self._entitlements(uncapped)[self.name].target
-
-    def _taken_by_floors(self) -> float:
-        """The CPUs beyond their targets that other classes may owe to their `node_min`."""
-        return sum(
-            max(0.0, self.totals.usage.get(leaf, 0.0) - self.entitled[leaf].target)
-            for leaf, share in node_shares(self.policy, self.capacity).items()
-            if leaf not in self.leaves and share.node_min > share.fraction
-        )
 
     def _others_node_mins(self) -> list[str]:
         """The other busy classes that have a `node_min`, the largest first."""

@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from rackbank.banking.explanation import SIGNIFICANT_LOSS, Explanation
+from rackbank.banking.explanation import Explanation
+from rackbank.banking.losses import SIGNIFICANT_LOSS
 from rackbank.common.amounts import format_cpus
 
 _ALONE = "have cores to themselves, so shares have nothing to decide"

@@ -13,7 +13,8 @@ from typing import Any
 
 from rackbank.banking.budgets import entitlements
 from rackbank.banking.class_states import RecentUse, state_without_demand, summarize
-from rackbank.banking.explanation import ClusterTotals, explain
+from rackbank.banking.explanation import explain
+from rackbank.banking.losses import ClusterTotals
 from rackbank.banking.own_cores import with_own_cores
 from rackbank.banking.past_use import ShareFactor
 from rackbank.banking.reports import OTHER_WORK, ClassLoad, UsageReport, sum_reports

@@ -11,7 +11,8 @@ from rackbank.banking.adoption.planner import WritePlan, WritePlanner
 from rackbank.banking.adoption.pods import kubelet_weight, request_of
 from rackbank.banking.adoption.units import CgroupState, UnitDemand, with_ancestors
 from rackbank.banking.budgets import entitlements
-from rackbank.banking.explanation import ClusterTotals, explain
+from rackbank.banking.explanation import explain
+from rackbank.banking.losses import ClusterTotals
 from rackbank.banking.measure import CpuRates, Measurement, NodeUse, reading_of
 from rackbank.banking.node import NodeController
 from rackbank.banking.reports import sum_reports

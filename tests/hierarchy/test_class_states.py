@@ -5,7 +5,8 @@ import random
 import pytest
 
 from rackbank.banking.class_states import RecentUse
-from rackbank.banking.explanation import ClusterTotals, explain
+from rackbank.banking.explanation import explain
+from rackbank.banking.losses import ClusterTotals
 from rackbank.banking.reports import UsageReport
 from rackbank.banking.root import BudgetController
 from rackbank.hierarchy import events
