@@ -53,9 +53,12 @@ class _Queued:
 
     @property
     def subject(self) -> tuple[object, ...]:
-        """What a later notice has in common with one that it makes out of date."""
-        notice = self.notice
-        return self.channel, notice.user, notice.uid, notice.service_class, notice.reason
+        """What a later notice has in common with one that it makes out of date.
+
+        A max and past use begin the same kind of episode, and the root may know a uid only later.
+        """
+        notice, user = self.notice, self.notice.user or self.notice.uid
+        return self.channel, user, notice.service_class, notice.reason == "memory"
 
 
 @dataclass(eq=False)

@@ -213,3 +213,13 @@ def test_a_beginning_that_failed_isnt_told_after_the_end(node, monkeypatch):
     node.deliver({"command": notices}, lambda: any("given up" in e.reason for e in node.failures))
     told = [json.loads(line)["state"] for line in (node.folder / "lines").read_text().splitlines()]
     assert told == ["began", "ended", "ended"]
+
+
+@pytest.mark.parametrize("change", [{"reason": "past_use"}, {"uid": None}])
+def test_an_end_that_failed_isnt_told_after_the_next_beginning(node, monkeypatch, change):
+    monkeypatch.setattr(delivery, "RETRY_PAUSES_S", (0,))
+    node.script("tell", f"cat >>{node.folder}/lines; exit 1")
+    notices = [replace(NOTICE, user="ana", **each) for each in ({"state": "ended"}, change)]
+    node.deliver({"command": notices}, lambda: any("given up" in e.reason for e in node.failures))
+    told = [json.loads(line)["state"] for line in (node.folder / "lines").read_text().splitlines()]
+    assert told == ["ended", "began", "began"]
