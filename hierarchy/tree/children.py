@@ -36,7 +36,7 @@ def merge_report(known: UsageReport | None, report: Report) -> UsageReport:
     """The usage that is known once this report, or part of a report, has arrived."""
     if report.span is not None:
         return UsageReport(report.capacity, **merge_tables(known, report))
-    return UsageReport(
+    return UsageReport(  # The same for a whole report, at less cost.
         report.capacity,
         report.loads,
         report.quota_claims,

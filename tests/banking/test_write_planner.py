@@ -259,3 +259,23 @@ def test_planning_leaves_nothing_for_the_garbage_collector():
         assert sum(type(each) is CgroupClaim for each in gc.get_objects(0)) == claims
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("woken", [0.025, 1.0])
+def test_a_user_who_wakes_among_many_gets_a_weight_in_the_same_period(woken):
+    paths = {f"u{n}": f"/user.slice/user-{n}.slice" for n in range(30)}
+    states = {path: CgroupState(100) for path in ["/user.slice", *paths.values()]}
+    planner = ReusingPlanner("/", None, 8.0, 100, (1, 10_000))
+    controls = Controls(dict.fromkeys(paths, 1 / 30), {})
+
+    def step(now, first):
+        demands = dict.fromkeys(paths, 1.0) | {"u0": first}
+        work = [UnitDemand(paths[n], n, cpus, cpus, 1.0, True) for n, cpus in demands.items()]
+        plan = planner.plan(now, controls, 8.0, work, states)
+        for path, weight in plan.weights.items():
+            states[path].weight = weight
+        return plan
+
+    assert paths["u0"] not in step(0.0, 0.01).weights
+    assert step(PERIOD, 0.01).is_reused
+    assert paths["u0"] in step(2 * PERIOD, woken).weights
