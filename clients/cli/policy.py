@@ -150,7 +150,7 @@ def set_keys(
 ) -> None:
     """Change one class of the policy in force, and keep all else, comments included.
 
-    The policy.toml in the cluster folder gets the change too, unless it has edits of its own.
+    The policy.toml in the cluster folder gets the change too, if it has the policy in force.
 
     CLASS may be a template, or an instance, which then becomes an exception. `default` removes a
     key, so that the template's applies again. The class / has the top-level --half-life.
