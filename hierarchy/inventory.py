@@ -9,7 +9,7 @@ Work on a long list of blocks is done a page at a time, or as a `Computation`, t
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import fields
+from dataclasses import dataclass, field, fields
 from functools import partial
 from typing import TypeVar
 
@@ -26,10 +26,20 @@ from rackbank.hierarchy.wire.local import LocalCoroutine, LocalReply
 from rackbank.hierarchy.wire.messages import MemberInfo
 from rackbank.hierarchy.wire.requests import Done, DropGuest, InventoryPage, ListInventory
 from rackbank.topology.blocks import Block, merge_replicas
-from rackbank.topology.inventory import GUESTS_PATH, Guest, Inventory, LocalBlock, summary_key
+from rackbank.topology.inventory import (
+    BLOCKS_MAX,
+    GUESTS_PATH,
+    PATH_CHARS_MAX,
+    Guest,
+    Inventory,
+    LocalBlock,
+    summary_key,
+)
 from rackbank.topology.location import ROOT, natural_sort_key
 
 SUMMARY_RETRY_PERIODS = 10
+HOLD_S = 30.0
+"""How long the start of a list of blocks waits for the request that continues it."""
 
 BLOCKS_PER_REPLY = 2500
 """With the longest paths, this many blocks still fit a frame."""
@@ -37,7 +47,29 @@ NODES_AT_ONCE = 32
 REPLICAS_MAX = 200_000
 """The most block replicas in one answer, since the member that gathers them must keep reporting."""
 _HostedGuest = tuple[Guest, MemberInfo]
+_Change = Callable[[Inventory], Inventory]
 _Result = TypeVar("_Result")
+
+
+@dataclass(slots=True)
+class _Addition:
+    """The blocks of one `blocks add`, which may come in several requests."""
+
+    user: int
+    whole: bool
+    blocks: list[LocalBlock] = field(default_factory=list)
+    path_chars: int = 0
+    extended_at: float = 0.0
+
+    def extend(self, request: local.AddBlocks, now: float) -> None:
+        for row in request.blocks:
+            block = LocalBlock(*row, self.user, *request.on_disk.get(row[0], ("", 0)))
+            self.blocks.append(block)
+            self.path_chars += len(block.file) + len(block.local)
+        self.extended_at = now
+
+    def applied_to(self, inventory: Inventory) -> Inventory:
+        return inventory.with_blocks(tuple(self.blocks), self.user, whole_files=self.whole)
 
 
 class InventoryRegistry:
@@ -51,6 +83,7 @@ class InventoryRegistry:
         self.inventory = inventory.indexed()
         self._sent_state: tuple[object, int] | None = None
         self._send_at = 0.0
+        self._held: _Addition | None = None
 
     def on_changed(self, change: InventoryChanged) -> None:
         parts = {each.name: getattr(change, each.name) for each in fields(change)}
@@ -88,21 +121,29 @@ class InventoryRegistry:
         has_path = inventory.has(request.path)
         return InventoryPage(tuple(LocalBlock(*block[:4]) for block in page), has_path=has_path)
 
-    def change_blocks(self, request: local.AddBlocks | local.RemoveBlocks) -> LocalCoroutine:
-        added = len(request.blocks) if isinstance(request, local.AddBlocks) else 0
-        while True:
-            before = self.inventory
-            change = partial(_with_change, before, request)
-            after = yield from _computed(change, len(before.blocks) + added)
-            if isinstance(after, ErrorReply):
-                return after
-            if self.inventory.blocks is before.blocks:  # Or else another change came first.
-                break
-        now = self.inventory
-        after = after.with_parts(guests=now.guests, cached=now.cached, vms=now.vms)
-        count = added or len(before.blocks) - len(after.blocks)
-        done = LocalReply({"node": self._settings.name, "blocks": count})
-        return (yield from self._commit(after)) or done
+    def add_blocks(self, request: local.AddBlocks) -> LocalCoroutine:
+        """Each change indexes and stores the whole inventory, so a long list is gathered first.
+
+        One list at a time is held, to bound the memory. Any other is applied request by request.
+        """
+        addition, held = _Addition(request.user, request.whole), self._held
+        if request.held_at is not None:
+            if not (held and (held.user, held.extended_at) == (request.user, request.held_at)):
+                return ErrorReply("the member restarted, or the command paused; run it again")
+            addition, self._held = held, None
+        addition.extend(request, self._clock.now)
+        is_small = len(addition.blocks) <= BLOCKS_MAX and addition.path_chars <= PATH_CHARS_MAX
+        if request.has_more and is_small and not self._held:
+            self._held = addition
+            return LocalReply({"node": self._settings.name, "held_at": addition.extended_at})
+        return (yield from self._change_blocks(addition.applied_to, len(addition.blocks)))
+
+    def drop_abandoned_blocks(self) -> None:
+        if self._held and self._clock.now - self._held.extended_at > HOLD_S:
+            self._held = None
+
+    def remove_blocks(self, request: local.RemoveBlocks) -> LocalCoroutine:
+        return self._change_blocks(lambda each: each.without_blocks(request.path, request.user))
 
     def add_guest(self, request: local.AddGuest) -> LocalCoroutine:
         """Registers a guest on this node. A guest that is registered elsewhere moves here."""
@@ -142,6 +183,21 @@ class InventoryRegistry:
             return Done()  # The guest has come back since.
         return (yield from self._commit(inventory.without_guest(name))) or Done()
 
+    def _change_blocks(self, change: _Change, added: int = 0) -> LocalCoroutine:
+        while True:
+            before = self.inventory
+            changed = partial(_with_change, before, change)
+            after = yield from _computed(changed, len(before.blocks) + added)
+            if isinstance(after, ErrorReply):
+                return after
+            if self.inventory.blocks is before.blocks:  # Or else another change came first.
+                break
+        now = self.inventory
+        after = after.with_parts(guests=now.guests, cached=now.cached, vms=now.vms)
+        count = added or len(before.blocks) - len(after.blocks)
+        done = LocalReply({"node": self._settings.name, "blocks": count})
+        return (yield from self._commit(after)) or done
+
     def _commit(self, inventory: Inventory) -> Coroutine[ErrorReply | None]:
         """Stores a new inventory. Once this returns, a query through any member sees the change."""
         self.inventory = inventory
@@ -155,17 +211,9 @@ class InventoryRegistry:
         return seat or self._membership.uplink, self.inventory.digest
 
 
-def _with_change(
-    inventory: Inventory, request: local.AddBlocks | local.RemoveBlocks
-) -> Inventory | ErrorReply:
+def _with_change(inventory: Inventory, change: _Change) -> Inventory | ErrorReply:
     try:
-        if isinstance(request, local.RemoveBlocks):
-            return inventory.without_blocks(request.path, request.user).indexed()
-        added = tuple(
-            LocalBlock(*block, request.user, *request.on_disk.get(block[0], ("", 0)))
-            for block in request.blocks
-        )
-        return inventory.with_blocks(added, request.user, whole_files=request.whole).indexed()
+        return change(inventory).indexed()
     except Failure as error:
         return ErrorReply(str(error))
 

@@ -206,6 +206,7 @@ class Member:
                 self._node.on_measured(event.measurement, self._membership.report_up)
                 if self._sync.should_retry_store():
                     self._runner.start(self._sync.retry_store())
+                self._registry.drop_abandoned_blocks()
                 self._send_summary_if_due()
                 for coroutine in self._ledger.due_coroutines():
                     self._runner.start(coroutine)

@@ -161,8 +161,12 @@ class RegisteredBlocks:
                 batches[-1][1].append(block)
                 room -= max(len(block[0]), _CHARS_PER_BLOCK_MIN)
                 room -= len(block[0]) + len(on_disk[block[0]][0]) if block[0] in on_disk else 0
-        for is_whole, batch in batches:
+        held_at = None
+        for index, (is_whole, batch) in enumerate(batches):
             renamed = {row[0]: on_disk[row[0]] for row in batch if row[0] in on_disk}
             fields: Json = {"blocks": batch, "whole": is_whole, "on_disk": renamed}
-            node = ask(self._folder, "AddBlocks", member=node, **fields)["node"]
+            # Once the member has applied a batch, it must apply each by the batch's own `whole`.
+            fields["has_more"] = index + 1 < len(batches) and (not index or held_at is not None)
+            reply = ask(self._folder, "AddBlocks", member=node, held_at=held_at, **fields)
+            node, held_at = reply["node"], reply.get("held_at")
         return node

@@ -177,6 +177,10 @@ class AddBlocks:
     """The caller's uid, filled in by the agent; 0 for a caller that may change anyone's blocks."""
     on_disk: dict[FilePath, tuple[FilePath, Bytes]] = field(default_factory=dict)
     """For a file with another path on this node: that path, and the offset it starts at."""
+    has_more: bool = False
+    """Lets the member hold the blocks until the next request. If it does, it replies `held_at`."""
+    held_at: float | None = None
+    """From the last reply. These blocks then join those held, under the first request's `whole`."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,14 +1,19 @@
 """Registered blocks, guests and latency, in the simulator."""
 
+from dataclasses import replace
+
 import pytest
 
+from rackbank.agents.storage import blocks as storage
+from rackbank.common.errors import Failure
+from rackbank.common.rpc import ErrorReply
 from rackbank.hierarchy import events
-from rackbank.hierarchy.inventory import BLOCKS_PER_REPLY
+from rackbank.hierarchy.inventory import BLOCKS_PER_REPLY, HOLD_S
 from rackbank.hierarchy.wire import local
 from rackbank.hierarchy.wire.requests import ListInventory
 from rackbank.sims.cluster.network import NetworkConditions
 from rackbank.topology.inventory import Inventory, LocalBlock
-from tests.simulated import racks, rows, settled
+from tests.simulated import PERIOD, racks, rows, settled
 
 
 def add(cluster, name, file, offsets=(0,)):
@@ -160,6 +165,52 @@ def test_changes_that_are_made_while_blocks_are_being_indexed_are_all_kept():
     inventory = member.inventory
     assert (len(inventory.blocks), inventory.cached) == (4 * BLOCKS_PER_REPLY, cached)
     assert inventory.digest == Inventory(inventory.blocks, cached=cached).digest
+
+
+@pytest.fixture
+def long_list(tmp_path, monkeypatch):
+    """A node, what adds two files to it in requests of three blocks, and its size after each."""
+    cluster, sizes = settled(racks(1, 1)), []
+
+    def ask(_folder, _request, member, **fields):
+        if isinstance(reply := cluster.ask("r1n1", local.AddBlocks(**fields)), ErrorReply):
+            raise reply.as_error()
+        sizes.append(len(replicas(cluster, "r1n1")))
+        return reply.data
+
+    def add_files(length):
+        for name in "ab":
+            (tmp_path / name).write_bytes(bytes(length))
+        storage.RegisteredBlocks(tmp_path).add(tmp_path, "/d", None, 1, "replicated", None)
+
+    monkeypatch.setattr(storage, "ask", ask)
+    monkeypatch.setattr(storage, "REQUEST_CHARS_MAX", 3 * (104 + len(str(tmp_path))))
+    return cluster, add_files, sizes
+
+
+def test_a_list_of_several_requests_is_applied_once_or_not_at_all(long_list, monkeypatch):
+    cluster, add_files, sizes = long_list
+    add_files(6)
+    add_files(4)
+    assert sizes == [0, 0, 0, 12, 12, 12, 12, 8]
+    monkeypatch.setattr("rackbank.topology.inventory.BLOCKS_MAX", 10)
+    with pytest.raises(Failure, match="up to 10 blocks"):
+        add_files(6)
+    assert len(replicas(cluster, "r1n1")) == 8
+
+
+def test_an_abandoned_list_holds_up_no_other_and_is_dropped(long_list):
+    cluster, add_files, sizes = long_list
+    first = replace(many("/d/c", 1), has_more=True)
+    last = replace(many("/d/e", 1), held_at=cluster.ask("r1n1", first).data["held_at"])
+    add_files(6)
+    assert sizes == [3, 6, 9, 12]
+    add_files(4)
+    assert sizes[-1] == 8
+    assert isinstance(cluster.ask("r1n1", replace(last, user=1000)), ErrorReply)
+    cluster.run(round(HOLD_S / PERIOD) + 2)
+    assert isinstance(cluster.ask("r1n1", last), ErrorReply)
+    assert len(replicas(cluster, "r1n1")) == 8
 
 
 def test_pages_in_any_order_hold_each_registered_and_cached_block_once():
