@@ -35,7 +35,7 @@ class StoredJob(NamedTuple):
     def checked(self, written: tuple[int, int]) -> "StoredJob":
         """The job, marked as damaged if its journal falls short of the last `WriteJournal`."""
         position = self.epoch_starts[-1][0] if self.epoch_starts else 0, self.length
-        is_cut = position < written and len(self.record.job.replicas) > 1
+        is_cut = position < written
         return self._replace(record=self.record.after_loss(written)) if is_cut else self
 
     def abridged(self) -> "StoredJob":

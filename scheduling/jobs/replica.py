@@ -322,9 +322,8 @@ class JobReplica:
             return
         self._outbox.log("journal_damaged", warning=True, job=self.job.id, at=length)
         if not self.record.final:
-            if len(self.job.replicas) > 1:  # It has lost entries that it vouched for.
-                self.record = self.record.after_loss(self.position)
-                yield from self._use_record(UpdateJob(self.record))
+            self.record = self.record.after_loss(self.position)  # It vouched for those entries.
+            yield from self._use_record(UpdateJob(self.record))
             self.committed = min(self.committed, length)
             self.epoch_starts = tuple(start for start in self.epoch_starts if start[1] < length)
         self.length = length
@@ -354,7 +353,7 @@ class JobReplica:
             self._is_busy = False
             return
         if (
-            not is_stored
+            not (is_stored or self.is_lost)  # A lost copy can't be erased while it reads.
             and self.length
             and (yield ReadJournal(self.job.id, self.length - 1, 1)) == b""
         ):

@@ -135,3 +135,29 @@ def test_when_every_journal_is_cut_the_job_goes_on_from_the_longest(nodes):
     assert set(printed(cluster, job)) == {*range(10 * nodes)}
     (name, data), *_ = before.items()
     assert journals_of(cluster, job)[name].startswith(data[: len(data) // 2])
+
+
+@pytest.mark.parametrize("while_down", [True, False])
+def test_an_only_replica_whose_journal_is_emptied_is_not_taken_for_unconfirmed(while_down):
+    cluster = JobCluster(racks(1, 1), cpus=2)
+    job = cluster.submit(need(), 10, 2)
+    cluster.sleep(3)
+    cluster.members.start("r1n1")
+    if while_down:
+        cut(cluster, "r1n1", job, 0)
+    else:
+        cluster.scheduler_hosts["r1n1"].disk.journals[job].clear()
+    assert cluster.finish(job)["succeeded"] == 10
+
+
+def test_a_follower_that_missed_an_election_and_lost_its_record_is_given_another():
+    cluster = JobCluster(racks(1, 3), cpus=2)
+    job = cluster.submit(need(), seconds=200)
+    cluster.sleep(2)
+    master, damaged, _ = holders(cluster, job)
+    cluster.partition([damaged])
+    cluster.members.start(master)
+    cluster.seconds_until(lambda: masters(cluster, job), 30)
+    del cluster.scheduler_hosts[damaged].disk.records[job]
+    cluster.heal()
+    cluster.seconds_until(lambda: damaged in journals_of(cluster, job), 30)
