@@ -16,14 +16,14 @@ ROWS_PER_STEP = 500
 _Result = TypeVar("_Result")
 _limiter = RunVar[trio.CapacityLimiter | None]("computing", None)
 _USUAL_INTERVAL_S = sys.getswitchinterval()
-_giving_way, _lock = set[int](), threading.Lock()
+_yielding_threads, _lock = set[int](), threading.Lock()
 
 
-async def compute_aside(function: Callable[[], _Result]) -> _Result:
-    """Computations take turns, since each further thread would slow the main loop more."""
+async def compute_in_thread(function: Callable[[], _Result]) -> _Result:
+    """Runs a function in a thread. One runs at a time, as each would slow the main loop more."""
     _limiter.set(limiter := _limiter.get() or trio.CapacityLimiter(1))
     return await trio.to_thread.run_sync(
-        giving_way, function, limiter=limiter, abandon_on_cancel=True
+        call_yielding_gil, function, limiter=limiter, abandon_on_cancel=True
     )
 
 
@@ -49,15 +49,15 @@ async def encode_in_steps(data: Mapping[str, object], encode: Callable[[object],
     return b"{%s}" % b",".join(members)
 
 
-def giving_way(function: Callable[[], _Result]) -> _Result:
-    """Calls a function in a worker thread that soon yields to the main loop, whenever that asks."""
+def call_yielding_gil(function: Callable[[], _Result]) -> _Result:
+    """Calls a function with a short switch interval, so the main loop gets the GIL back soon."""
     with _lock:
-        _giving_way.add(threading.get_ident())
+        _yielding_threads.add(threading.get_ident())
         sys.setswitchinterval(SWITCH_INTERVAL_S)
     try:
         return function()
     finally:
         with _lock:
-            _giving_way.remove(threading.get_ident())
-            if not _giving_way:
+            _yielding_threads.remove(threading.get_ident())
+            if not _yielding_threads:
                 sys.setswitchinterval(_USUAL_INTERVAL_S)

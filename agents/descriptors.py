@@ -30,17 +30,17 @@ def raise_limit() -> int:
     return soft
 
 
-def is_shortage(error: BaseException | None) -> bool:
-    """Whether a lack of descriptors caused the error, which may have been reworded since."""
+def is_emfile(error: BaseException | None) -> bool:
+    """Whether an error is EMFILE or ENFILE, or was raised while handling one."""
     if isinstance(error, BaseExceptionGroup):
-        return all(map(is_shortage, error.exceptions))
+        return all(map(is_emfile, error.exceptions))
     if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
         return True
-    return error is not None and is_shortage(error.__context__)
+    return error is not None and is_emfile(error.__context__)
 
 
-def require_spare() -> None:
-    """Raises `OSError` in a shortage, before work that would take it for a missing file."""
+def require_spare_descriptors() -> None:
+    """Raises `OSError` if descriptors are short, before code would take that for a missing file."""
     opened = []
     try:
         for _ in range(_SPARE):
@@ -50,13 +50,13 @@ def require_spare() -> None:
             os.close(descriptor)
 
 
-async def outlast(work: Callable[..., Awaitable[_Result]], *arguments: object) -> _Result:
-    """Runs the work, and starts it again whenever a shortage has ended it."""
+async def retry_on_emfile(work: Callable[..., Awaitable[_Result]], *arguments: object) -> _Result:
+    """Runs the work, and starts it again whenever it fails for lack of file descriptors."""
     while True:
         try:
             return await work(*arguments)
         except Exception as error:
-            if not is_shortage(error):
+            if not is_emfile(error):
                 raise
             log.warning("out_of_descriptors")
         await trio.sleep(RETRY_S)

@@ -17,7 +17,7 @@ from rackbank.agents.cgroups.cpus import NodeCpus
 from rackbank.agents.cgroups.home import HomeCgroup, leave_home, open_home
 from rackbank.agents.cgroups.meters import CapacityMeter, CgroupMeter, CounterRate, MeterContext
 from rackbank.agents.cgroups.tethers import Tethers
-from rackbank.agents.descriptors import is_shortage
+from rackbank.agents.descriptors import is_emfile
 from rackbank.agents.logs import log
 from rackbank.banking.measure import (
     STARVED_WAITING,
@@ -283,7 +283,7 @@ class CgroupEnforcer:
         return reading_of(rates, self.use, foreign_quota or math.inf)
 
     def _drop_class(self, name: str, error: OSError) -> None:
-        if is_shortage(error):
+        if is_emfile(error):
             raise error
         log.warning("cgroup_vanished", service_class=name, reason=str(error))
         del self._classes[name]

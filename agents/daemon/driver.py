@@ -19,11 +19,11 @@ from rackbank.agents.adoption.plan import AdoptionPlanHandler
 from rackbank.agents.adoption.settings import ReleaseMarker
 from rackbank.agents.cgroups.enforcer import Enforcer
 from rackbank.agents.cleanup import CleanupProcess
-from rackbank.agents.computing import compute_aside, giving_way
+from rackbank.agents.computing import call_yielding_gil, compute_in_thread
 from rackbank.agents.daemon import user_services
 from rackbank.agents.daemon.health import AgentHealth
 from rackbank.agents.daemon.local_requests import LocalRequestHandlers
-from rackbank.agents.descriptors import is_shortage, outlast, require_spare
+from rackbank.agents.descriptors import is_emfile, require_spare_descriptors, retry_on_emfile
 from rackbank.agents.history import queries
 from rackbank.agents.history.service import HistoryService
 from rackbank.agents.jobs.loader import JobServiceLoader
@@ -98,13 +98,13 @@ class Daemon:
         self._nursery.start_soon(self._receive_datagrams)
         self._nursery.start_soon(self._tcp.serve, self._answer)
         self._nursery.start_soon(local.serve, self.requests.greeting, self.requests.serve)
-        self._nursery.start_soon(outlast, self._cleanup.run)
+        self._nursery.start_soon(retry_on_emfile, self._cleanup.run)
         self._history.connect(self._tcp.call, lambda: self._state.record.peers, self.requests.ask)
-        self._nursery.start_soon(outlast, self._history.review_forever)
+        self._nursery.start_soon(retry_on_emfile, self._history.review_forever)
         if self._enforcer:
-            self._nursery.start_soon(outlast, self._enforcer.run)
-            self._nursery.start_soon(outlast, self._history.save_forever)
-            self._nursery.start_soon(outlast, self._history.replicate_forever)
+            self._nursery.start_soon(retry_on_emfile, self._enforcer.run)
+            self._nursery.start_soon(retry_on_emfile, self._history.save_forever)
+            self._nursery.start_soon(retry_on_emfile, self._history.replicate_forever)
 
     def handle(self, *new_events: events.Event) -> None:
         self._events.extend(new_events)
@@ -123,7 +123,7 @@ class Daemon:
 
     def _on_error(self, effect: events.Effect, error: Failure | OSError) -> None:
         """Without descriptors the weights stay as they are, and the last measurement stands."""
-        if is_shortage(error):
+        if is_emfile(error):
             log.warning("out_of_descriptors")
             if isinstance(effect, events.Measure):
                 self._events.append(events.Measured(self._measurement, _wall_offset_s()))
@@ -140,7 +140,7 @@ class Daemon:
                 self._wake_at = effect.at
                 self._set_timer()
             case events.Measure():
-                require_spare()
+                require_spare_descriptors()
                 measurement = self._enforcer.measure() if self._enforcer else Measurement(0.0, {})
                 measurement.released = self._release_marker.is_set()
                 self._node_quota.observe(measurement)
@@ -153,7 +153,7 @@ class Daemon:
                 self.poller.poll()
             case events.Enforce():
                 if self._enforcer:
-                    require_spare()
+                    require_spare_descriptors()
                     is_released = self._release_marker.is_set()
                     self.health.controls = None if is_released else effect.controls
                     controls = self._node_quota.with_quotas(self.health.controls)
@@ -216,7 +216,7 @@ class Daemon:
         reply: Done | ErrorReply = Done()
         try:
             store = partial(self._state.store, effect.item)
-            await run_sync(giving_way, store, limiter=self._disk_slot)
+            await run_sync(call_yielding_gil, store, limiter=self._disk_slot)
         except OSError as error:
             log.warning("storing_failed", what=effect.item.title, reason=str(error))
             reply = ErrorReply(
@@ -226,13 +226,13 @@ class Daemon:
         self.handle(events.Completed(effect.id, reply))
 
     async def _compute(self, effect: events.Compute) -> None:
-        self.handle(events.Completed(effect.id, await compute_aside(effect.function)))
+        self.handle(events.Completed(effect.id, await compute_in_thread(effect.function)))
 
     async def _query_machine(self, effect: events.QueryMachine) -> None:
         try:
             reply = await self._answer_query(effect.query)
         except OSError as error:
-            if not is_shortage(error):
+            if not is_emfile(error):
                 raise
             reply = ErrorReply("it has too many open files")
         self.handle(events.Completed(effect.id, reply))

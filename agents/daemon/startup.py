@@ -34,7 +34,7 @@ from rackbank.agents.cluster_folder import ClusterFolder
 from rackbank.agents.daemon.driver import Daemon
 from rackbank.agents.daemon.memory import guard_memory
 from rackbank.agents.daemon.options import AgentOptions
-from rackbank.agents.descriptors import outlast, raise_limit
+from rackbank.agents.descriptors import raise_limit, retry_on_emfile
 from rackbank.agents.directory import directory
 from rackbank.agents.folders import DEV_PLAN, socket_folders
 from rackbank.agents.history.service import HistoryService
@@ -134,17 +134,21 @@ async def _run(options: AgentOptions, find_seeds: Callable[[], list[str]] | None
             parts = adoption_plans, history, endpoint, jobs
             daemon = Daemon(info.name, member, state, enforcer, cleanup_process, *parts, nursery)
             daemon.start(local)
-            nursery.start_soon(outlast, state.save_on_change)
-            nursery.start_soon(outlast, directory.save_on_change, state.path / USERS, daemon.poller)
+            nursery.start_soon(retry_on_emfile, state.save_on_change)
+            nursery.start_soon(
+                retry_on_emfile, directory.save_on_change, state.path / USERS, daemon.poller
+            )
             nursery.start_soon(trim_heap_periodically)
-            nursery.start_soon(outlast, notifier.run)
-            nursery.start_soon(outlast, resolver.resolve_forever, daemon)
+            nursery.start_soon(retry_on_emfile, notifier.run)
+            nursery.start_soon(retry_on_emfile, resolver.resolve_forever, daemon)
             is_enforcing = partial(_is_enforcing, options, documents)
             if enforcer:
                 guard = partial(guard_memory, enforcer, state.path, documents, config.period)
-                nursery.start_soon(outlast, guard, daemon.poller, is_enforcing, daemon.handle)
+                nursery.start_soon(
+                    retry_on_emfile, guard, daemon.poller, is_enforcing, daemon.handle
+                )
             if enforcer and runs_in_slice():
-                nursery.start_soon(outlast, keep_slice_weight, is_enforcing, daemon.poller)
+                nursery.start_soon(retry_on_emfile, keep_slice_weight, is_enforcing, daemon.poller)
             if serve_http:
                 nursery.start_soon(serve_http, daemon.requests.ask, daemon.health)
             log.info("stopping", signal=signal.Signals(await anext(signals)).name)

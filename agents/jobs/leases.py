@@ -26,7 +26,7 @@ from rackbank.agents.cgroups.cgroup_enforcer import class_cgroup_name
 from rackbank.agents.cgroups.enforcer import Enforcer
 from rackbank.agents.cgroups.home import LEASE_PREFIX, HomeCgroup, home_name, kill_all
 from rackbank.agents.children.tasks import kill_session
-from rackbank.agents.descriptors import outlast, raise_limit
+from rackbank.agents.descriptors import raise_limit, retry_on_emfile
 from rackbank.agents.folders import files_in, is_present, short_path
 from rackbank.agents.jobs.children import Spawner
 from rackbank.agents.state_folder import LEASES, StateFolder
@@ -223,7 +223,7 @@ class LeaseProcesses:
         temp.rename(self.leases.socket(lease.id))
 
     async def connect(self, process: LeaseProcess) -> trio.SocketStream:
-        return await outlast(self._connect, process)
+        return await retry_on_emfile(self._connect, process)
 
     async def _connect(self, process: LeaseProcess) -> trio.SocketStream:
         with short_path(self.leases.socket(process.create.lease.id)) as address:
@@ -231,7 +231,7 @@ class LeaseProcesses:
 
     async def clean_up(self, process: LeaseProcess) -> None:
         """Kills the lease's processes, waits until they are gone, and removes its files."""
-        await outlast(self._clean_up, process)
+        await retry_on_emfile(self._clean_up, process)
 
     async def _clean_up(self, process: LeaseProcess) -> None:
         if cgroups := process.cgroups:

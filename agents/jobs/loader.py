@@ -14,7 +14,7 @@ import trio
 
 from rackbank.agents.cgroups.enforcer import Enforcer
 from rackbank.agents.daemon.options import AgentOptions
-from rackbank.agents.descriptors import outlast, require_spare
+from rackbank.agents.descriptors import require_spare_descriptors, retry_on_emfile
 from rackbank.agents.logs import log
 from rackbank.agents.network.endpoint import Endpoint
 from rackbank.agents.network.local_server import Caller
@@ -107,7 +107,9 @@ class JobServiceLoader:
         while True:
             try:
                 with infrequent_gc():
-                    make_service = await outlast(trio.to_thread.run_sync, _load, self.state.path)
+                    make_service = await retry_on_emfile(
+                        trio.to_thread.run_sync, _load, self.state.path
+                    )
                     gc.freeze()
                 break
             except Failure as error:
@@ -115,7 +117,7 @@ class JobServiceLoader:
                 self._fault = str(error)
                 loaded.set()
                 await trio.sleep(_RETRY_S)
-        await outlast(trio.to_thread.run_sync, require_spare)
+        await retry_on_emfile(trio.to_thread.run_sync, require_spare_descriptors)
         with infrequent_gc():
             self._start(make_service)
             gc.freeze()  # A collection that walked thousands of jobs would delay a period.

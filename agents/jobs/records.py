@@ -20,7 +20,7 @@ import trio
 from pydantic import TypeAdapter
 
 from rackbank.agents import json_files
-from rackbank.agents.computing import giving_way
+from rackbank.agents.computing import call_yielding_gil
 from rackbank.agents.folders import files_in, is_present, remove_temp_files, write_file
 from rackbank.agents.logs import log
 from rackbank.agents.state_folder import JOBS, VMS
@@ -84,7 +84,7 @@ class RecordFiles:
         while True:
             await self._has_work.wait()
             batch, self._queue, self._has_work = self._queue, [], trio.Event()
-            handle(*await trio.to_thread.run_sync(giving_way, partial(perform_all, batch)))
+            handle(*await trio.to_thread.run_sync(call_yielding_gil, partial(perform_all, batch)))
 
     def perform(self, request: events.DiskIo) -> object:
         """Returns what was read, b"" after a write, or None after an error. This blocks."""

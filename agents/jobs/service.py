@@ -21,7 +21,7 @@ import trio
 from rackbank.agents.cgroups.cpus import NodeCpus
 from rackbank.agents.cgroups.enforcer import Enforcer
 from rackbank.agents.children.conditions import read_conditions
-from rackbank.agents.computing import compute_aside
+from rackbank.agents.computing import compute_in_thread
 from rackbank.agents.daemon.options import AgentOptions
 from rackbank.agents.jobs.cache import CacheFolder
 from rackbank.agents.jobs.children import SolverDriver, Spawner
@@ -151,7 +151,9 @@ class JobService:
         """
         try:
             decode = partial(USER_REQUESTS.decode, data := base64.b64decode(str(body)))
-            request = await compute_aside(decode) if len(data) > LARGE_REQUEST_BYTES else decode()
+            request = (
+                await compute_in_thread(decode) if len(data) > LARGE_REQUEST_BYTES else decode()
+            )
         except (Malformed, ValueError):
             raise Failure("this agent doesn't know that request; upgrade it") from None
         user = User(caller.uid, caller.gid)
@@ -220,7 +222,7 @@ class JobService:
         self.handle(events.MessagesReceived(address, messages))
 
     async def _decode(self, effect: events.DecodeRequest) -> None:
-        request = await compute_aside(partial(decode_request, effect.data))
+        request = await compute_in_thread(partial(decode_request, effect.data))
         self.handle(events.IoCompleted(effect.id, request))
 
     async def _pass_inventory_change(self) -> None:

@@ -8,7 +8,7 @@ import json
 from collections import defaultdict
 from functools import partial
 
-from rackbank.agents.computing import compute_aside
+from rackbank.agents.computing import compute_in_thread
 from rackbank.agents.history import queries, records
 from rackbank.agents.history.hours import HourRow
 from rackbank.agents.history.records import USAGE, UsageRecord
@@ -38,10 +38,10 @@ async def backfill(call: LocalCaller, history: ClassHistory, now: float) -> None
             (reply,) = (await call("Canvass", **fields))["replies"]
             if "json" not in reply:
                 return  # The sums would be too low, and would never be put right.
-            since = await compute_aside(partial(_add_page, hours, reply["json"]))
+            since = await compute_in_thread(partial(_add_page, hours, reply["json"]))
     for hour, record in hours.items():
         if record.seconds:
-            await history.add_hour(hour, await compute_aside(partial(_means, record)))
+            await history.add_hour(hour, await compute_in_thread(partial(_means, record)))
 
 
 def _add_page(hours: dict[int, UsageRecord], text: str) -> int | None:

@@ -4,7 +4,7 @@ import time
 
 import trio
 
-from rackbank.agents.computing import compute_aside
+from rackbank.agents.computing import compute_in_thread
 from rackbank.agents.daemon.health import AgentHealth
 from rackbank.agents.web.api import class_named
 from rackbank.agents.web.backfill import backfill
@@ -73,7 +73,7 @@ class ClassRoutes:
             rows = [*map(table.row, found[page])]
             return table.overview | {"total": len(found), "offset": page.start, "classes": rows}
 
-        return await compute_aside(select) | {
+        return await compute_in_thread(select) | {
             "members": self._nodes.member_counts(),
             "policy": self._member.documents.in_force["policy"].version,
             "asked": self._member.info.name,

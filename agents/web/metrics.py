@@ -17,7 +17,7 @@ from prometheus_client import Metric, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from starlette.responses import Response
 
-from rackbank.agents.computing import compute_aside
+from rackbank.agents.computing import compute_in_thread
 from rackbank.agents.daemon.health import AgentHealth
 from rackbank.agents.web.class_labels import ClassLabels, UsageCounters
 from rackbank.agents.web.class_table import STATES, TROUBLED_STATES, badness
@@ -130,7 +130,7 @@ class MetricsRoutes:
             self._member_counts = list(_member_counts(status))
             pause_s = max(RECOUNT_S_MIN, len(status["members"]) / RECOUNTED_PER_S)
             self._recount_at = time.monotonic() + pause_s
-        return await compute_aside(partial(self._of_classes, shares)) + self._member_counts
+        return await compute_in_thread(partial(self._of_classes, shares)) + self._member_counts
 
     def _of_classes(self, shares: Json) -> list[Metric]:
         labels = self._cluster_labels

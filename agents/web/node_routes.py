@@ -5,7 +5,7 @@ from functools import partial
 
 import trio
 
-from rackbank.agents.computing import compute_aside
+from rackbank.agents.computing import compute_in_thread
 from rackbank.agents.daemon.health import AgentHealth
 from rackbank.agents.web.api import class_named
 from rackbank.agents.web.queries import HttpError, QueryParameters
@@ -54,7 +54,7 @@ class NodeRoutes:
         states = Counter(member["state"] for member in status["members"])
         self._counts = {state: states[state] for state in ("alive", "suspect", "dead", "left")}
         self._counts["unlisted"] = status["unlisted"]
-        return await compute_aside(lambda: (_by_domain(status), _by_location(status)))
+        return await compute_in_thread(lambda: (_by_domain(status), _by_location(status)))
 
     async def _tree(self, _: QueryParameters) -> Json:
         return (await self._members.get())[0]

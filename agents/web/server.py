@@ -33,7 +33,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from starlette.websockets import WebSocketClose
 
 from rackbank.agents.daemon.health import AgentHealth
-from rackbank.agents.descriptors import outlast
+from rackbank.agents.descriptors import retry_on_emfile
 from rackbank.agents.logs import log
 from rackbank.agents.web.access import HttpAccess
 from rackbank.agents.web.api import ClusterRoutes, location_routes
@@ -213,9 +213,9 @@ class HttpService:
         routes = [Route(path, partial(self._respond, path)) for path in self.routes]
         app = Router(routes, redirect_slashes=False, default=self._not_found, middleware=middleware)
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(outlast, self.series.run)
-            nursery.start_soon(outlast, self._nodes.count_when_asked)
-            nursery.start_soon(outlast, self._classes.backfill_when_charted)
+            nursery.start_soon(retry_on_emfile, self.series.run)
+            nursery.start_soon(retry_on_emfile, self._nodes.count_when_asked)
+            nursery.start_soon(retry_on_emfile, self._classes.backfill_when_charted)
             nursery.start_soon(HttpServer(app).serve, listener)
 
     async def _respond(self, path: str, request: Request) -> Response:

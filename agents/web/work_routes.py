@@ -8,7 +8,7 @@ list, all filters and pages share one answer.
 from functools import lru_cache, partial
 from operator import itemgetter
 
-from rackbank.agents.computing import compute_aside
+from rackbank.agents.computing import compute_in_thread
 from rackbank.agents.web.listing import (
     LISTING_PARAMETERS,
     SortKey,
@@ -90,7 +90,7 @@ class WorkRoutes:
             found = [each for each in named if _mentions(each, text)]
             return page_of("users", found, _SORTS["users"], query, page)
 
-        return reply | await compute_aside(select)
+        return reply | await compute_in_thread(select)
 
     async def _events(self, query: QueryParameters) -> Json:
         page, text = query.page(ROWS_DEFAULT, ROWS_MAX), query.filter("q")
@@ -101,7 +101,7 @@ class WorkRoutes:
             found = [e for e in latest if mentions([e["kind"], e["text"], e["by"]], text)]
             return page_of("events", found, _SORTS["events"], query, page)
 
-        return reply | await compute_aside(select)
+        return reply | await compute_in_thread(select)
 
     async def _list(self, kind: str, query: QueryParameters) -> Json:
         page, wanted = query.page(ROWS_DEFAULT, ROWS_MAX), query.filter("id")
@@ -119,7 +119,7 @@ class WorkRoutes:
     async def _page(self, kind: str, query: QueryParameters, page: slice) -> Json:
         if kind != "jobs":
             rows, sorts = await self._shared[kind].get(), _SORTS[kind]
-            return await compute_aside(
+            return await compute_in_thread(
                 lambda: page_of(kind, _filtered(rows, query), sorts, query, page)
             )
         search = {

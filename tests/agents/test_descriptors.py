@@ -22,7 +22,7 @@ def test_only_work_that_a_shortage_ended_is_started_again(monkeypatch):
     monkeypatch.setattr(descriptors, "RETRY_S", 0)
     codes = [errno.EMFILE, errno.ENFILE, errno.EIO, errno.EMFILE]
     with pytest.raises(Failure):
-        trio.run(descriptors.outlast, work)
+        trio.run(descriptors.retry_on_emfile, work)
     assert codes == [errno.EMFILE]
 
 

@@ -5,7 +5,7 @@ from functools import partial
 
 import trio
 
-from rackbank.agents.computing import compute_aside
+from rackbank.agents.computing import compute_in_thread
 from rackbank.banking.reports import UsageReport
 from rackbank.banking.root import BudgetController
 from rackbank.common.rpc import ErrorReply
@@ -93,7 +93,7 @@ class ManyTenants(SimulatedAgent):
 
     async def _take(self, step):
         if isinstance(step, Computation):
-            return await compute_aside(step.function)
+            return await compute_in_thread(step.function)
         await trio.lowlevel.checkpoint()
         if step.request not in self._encoded:
             self._encoded[step.request] = REPLIES.encode(self._reply(step.address, step.request))
