@@ -73,7 +73,7 @@ class CleanupProcess:
             self._lock = os.open(state / _LOCK, os.O_RDWR | os.O_CREAT, 0o600)
         except OSError as error:
             raise folder_error(state, error, "--state") from None
-        if not _comes_true(lambda: try_lock(self._lock), _TIMEOUT_S):
+        if not _wait_until(lambda: try_lock(self._lock), _TIMEOUT_S):
             raise Failure(f"{state / _LOCK} is held by a `release` that is stuck; end that first")
         self._is_enforcing = (state / _PID).exists()
         """Whether this agent, or an earlier one, has set weights that are still in force."""
@@ -189,18 +189,18 @@ class CleanupProcess:
             raise Failure(f"the cleanup process didn't start; see {self._state / _LOG}")
 
     def _has_started(self) -> bool:
-        return _comes_true(lambda: _is_running(self._state), _START_TIMEOUT_S)
+        return _wait_until(lambda: _is_running(self._state), _START_TIMEOUT_S)
 
 
 def dismiss_cleanup(state: Path) -> None:
     """Ends a state folder's cleanup process, if it has one, with nothing undone."""
     with contextlib.suppress(OSError):
         if _is_running(state):  # The lock proves that the pid isn't stale.
-            if _comes_true(lambda: (state / _PID).stat().st_size > 0, 1.0):
+            if _wait_until(lambda: (state / _PID).stat().st_size > 0, 1.0):
                 pid = (state / _PID).read_bytes().strip()
                 if pid.isdigit() and int(pid) > 1:
                     os.killpg(int(pid), signal.SIGUSR1)
-            _comes_true(lambda: not _is_running(state), _START_TIMEOUT_S)
+            _wait_until(lambda: not _is_running(state), _START_TIMEOUT_S)
         (state / _PID).unlink()
 
 
@@ -217,7 +217,7 @@ def _may_use_systemd() -> bool:
     return os.geteuid() == 0 and has_systemd()
 
 
-def _comes_true(condition: Callable[[], bool], seconds: float) -> bool:
+def _wait_until(condition: Callable[[], bool], seconds: float) -> bool:
     deadline = time.monotonic() + seconds
     while not condition():
         if time.monotonic() > deadline:

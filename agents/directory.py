@@ -26,7 +26,7 @@ from rackbank.agents.polling import Poller
 from rackbank.policy.owners import Account, Owner
 
 USERS_MAX = 20_000
-"""With more, the user who was looked up longest ago is forgotten."""
+"""The size of the cache. The user who was looked up longest ago is evicted."""
 THREADS_MAX = 16
 REFRESH_S = 300.0
 RETRY_S_MAX = 20.0
@@ -166,7 +166,7 @@ class UserDirectory:
         return next((each for each in owners if each and each.user.name == name), None)
 
     def version(self) -> int:
-        """A number that rises when `owner` is worth calling again for the users that matter."""
+        """A number that rises when a cached user, /etc/passwd or /etc/group has changed."""
         now = time.monotonic()
         with self._lock:
             self._add_thread(now)
@@ -179,7 +179,7 @@ class UserDirectory:
         return self._version
 
     def load(self, path: Path) -> None:
-        """Takes up the names that an earlier agent saved."""
+        """Loads the names that an earlier agent saved."""
         saved = json_files.load_or_set_aside(path, _UsersFile)
         with self._lock:
             for owner in saved.users[-USERS_MAX:] if saved else ():

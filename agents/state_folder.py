@@ -7,6 +7,9 @@
     events.json                   the cluster's events, on the root and its successors
     past-use.json                 the ledger of past use, on the root and its successors
     originals.json                adopted cgroups' weights and quotas before rackbank wrote them
+    memory-originals.json         the same for memory limits
+    pods.json                     this node's pods, as the API server last listed them
+    kubernetes-node.json          the location that the node's labels last gave, in the chart's pods
     users.json                    the names and groups that the user directory last gave
     released                      present from `release` until `release --undo`
     documents/policy-7-1a2b….json each signed document received; of keyrings, only the latest
@@ -161,7 +164,7 @@ class StateFolder:
         return load_or_set_aside(self.path / _LEDGER, StoredLedger)
 
     def save_ledger(self, ledger: StoredLedger | None) -> None:
-        """The last write, as the agent stops."""
+        """Stores the ledger of past use a last time, as the agent stops."""
         try:
             if ledger:
                 self.store(ledger)

@@ -21,7 +21,7 @@ _RETRY_S = 10.0
 
 
 def set_slice_weight(systemd: Systemd, *, is_enforcing: bool) -> None:
-    """A weight that the administrator has given the slice is left alone."""
+    """Sets or removes the slice's weight. One that the administrator has set is left alone."""
     if is_enforcing:
         if systemd.get(SLICE, "weight") == UNSET:
             systemd.set(SLICE, "weight", _WEIGHT)

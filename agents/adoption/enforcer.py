@@ -10,7 +10,7 @@ from typing import TypeVar
 
 import trio
 
-from rackbank.agents.adoption.ledger import UsageLedger
+from rackbank.agents.adoption.accounting import CpuAccounting
 from rackbank.agents.adoption.meters import MeteredUnit
 from rackbank.agents.adoption.settings import try_lock
 from rackbank.agents.adoption.subtree import AdoptedSubtree
@@ -39,13 +39,13 @@ EXACT_PERIODS = 3
 SETTLING_S = 0.02
 """An extra scan waits this long for a new cgroup's process to move in and become its user."""
 EXTRA_SCANS_CPUS_MAX = 0.05
-"""While cgroups come and go. More would tell apart briefer units of different classes."""
+"""The CPU budget for extra scans, as cgroups come and go. More would tell briefer units apart."""
 RESET_PAUSE_S = 0.05
-"""The least time between two looks at the QoS cgroups, however often they are written."""
+"""The least time between two repairs of the QoS cgroups' weights, which the kubelet resets."""
 CORES_READ_S = 5.0
-"""How often it is worked out which of Slurm's jobs have cores to themselves."""
-RIVAL_CPUS_MIN = 0.25
-"""Other classes' work that uses less takes little from a job's own cores."""
+"""The interval between checks of which Slurm jobs have exclusive cores."""
+COMPETING_CPUS_MIN = 0.25
+"""Logins and services that use less than this don't compete for jobs' exclusive cores."""
 
 _Returned = TypeVar("_Returned")
 
@@ -71,10 +71,10 @@ class AdoptingEnforcer:
         self._scan_periods = self._exact_periods = 0
         self._seen_versions = self._versions()
         self._logged_conflicts: set[str] = set()
-        self._jobs_alone: set[str] = set()
+        self._exclusive_jobs: set[str] = set()
         self._cores_due_at = 0.0
-        self._ledger, self._qos_watcher = UsageLedger(subtree.scanner), FileWatcher()
-        self._unmetered_s = self._ledger.unmetered_s
+        self._accounting, self._qos_watcher = CpuAccounting(subtree.scanner), FileWatcher()
+        self._unmetered_s = self._accounting.unmetered_s
         self._scan_pause_s, self._has_stopped = 0.0, False
         self._call_logging_errors(self._refresh)  # So that the first report is already right.
 
@@ -108,7 +108,7 @@ class AdoptingEnforcer:
         readings = self._smoother.smooth(readings, plan.expected, queued, self._own.elapsed_s)
         is_crowded = own.capacity < (1 - UNMANAGED_FRACTION_MIN) * self.cpus
         self._scan_periods = SCAN_PERIODS if is_crowded else self._scan_periods - 1
-        if is_scanning or is_crowded or self._ledger.counters.totals:
+        if is_scanning or is_crowded or self._accounting.counters.totals:
             self._schedule("refresh", self._refresh)
         found, by_rule, self._by_rule = own.found_weights, self._by_rule, {}
         if self._has_classes and (self._is_first_period or any(e.needy for e in readings.values())):
@@ -122,9 +122,9 @@ class AdoptingEnforcer:
                 found = {name: per_cgroup for name, (per_cgroup, _) in by_rule.items()}
         self._is_first_period = False
         unmanaged = _unmanaged_usage(units.get(None, []))
-        alone = _usage_alone(units, self._jobs_alone)
+        exclusive = _exclusive_usage(units, self._exclusive_jobs)
         return replace(
-            own, readings=readings, unmanaged=unmanaged, found_weights=found, own_cores=alone
+            own, readings=readings, unmanaged=unmanaged, found_weights=found, own_cores=exclusive
         )
 
     def classes_by_pid(self) -> dict[int, tuple[str, bool]]:
@@ -151,10 +151,10 @@ class AdoptingEnforcer:
             await self._has_acted.wait()
 
     def counters(self) -> dict[str, CpuCounters]:
-        if self._has_stopped:  # The machine may be shutting down, and the ledger is a period old.
+        if self._has_stopped:  # The machine may be shutting down, and the counts are a period old.
             self._call_logging_errors(self._count_usage)
-            self._ledger.bill_held()
-        return self._own.counters() | {"adopted": self._ledger.counters}
+            self._accounting.bill_pending()
+        return self._own.counters() | {"adopted": self._accounting.counters}
 
     def enforce(self, controls: Controls | None) -> None:
         if self._seen_versions != (versions := self._versions()):
@@ -193,7 +193,7 @@ class AdoptingEnforcer:
             self._has_stopped = True
 
     def close(self) -> None:
-        self._ledger.watcher.close()
+        self._accounting.watcher.close()
         self._qos_watcher.close()
         self._subtree.idle.close()
         pod_watch.stop()
@@ -205,14 +205,14 @@ class AdoptingEnforcer:
             await self._has_pending.wait()
             self._has_pending = trio.Event()
             while self._pending:
-                controls = await trio.to_thread.run_sync(self._act)
+                controls = await trio.to_thread.run_sync(self._run_actions)
                 self._has_acted.set()
                 self._has_acted = trio.Event()
                 if controls and self._is_steering:
                     self._own.enforce(controls)
 
-    def _act(self) -> Controls | None:
-        """Runs the waiting actions, until one has a result that the main thread must hear of."""
+    def _run_actions(self) -> Controls | None:
+        """Runs the queued actions, until one returns controls or changes the set of units."""
         units = self._subtree.units
         for kind in list(self._pending):
             if action := self._pending.pop(kind, None):
@@ -224,8 +224,8 @@ class AdoptingEnforcer:
 
     async def _follow_changes(self) -> None:
         """Scans soon after a cgroup comes or goes, to learn whose a brief one is, and its usage."""
-        while self._ledger.watcher.descriptor >= 0:
-            await trio.lowlevel.wait_readable(self._ledger.watcher.descriptor)
+        while self._accounting.watcher.descriptor >= 0:
+            await trio.lowlevel.wait_readable(self._accounting.watcher.descriptor)
             await trio.sleep(SETTLING_S)
             self._schedule("count", self._count_usage)
             await trio.sleep(self._scan_pause_s)
@@ -240,12 +240,12 @@ class AdoptingEnforcer:
 
     def _count_usage(self) -> None:
         began_s = time.thread_time()
-        self._subtree.count_usage(self._ledger)
+        self._subtree.count_usage(self._accounting)
         self._scan_pause_s = (time.thread_time() - began_s) / EXTRA_SCANS_CPUS_MAX
 
     def _brief_loads(self) -> dict[str, UnitLoad]:
         """What each class used, since the last call, in units that ended before a meter saw it."""
-        before, self._unmetered_s = self._unmetered_s, self._ledger.unmetered_s
+        before, self._unmetered_s = self._unmetered_s, self._accounting.unmetered_s
         loads, elapsed_s = {}, self._own.elapsed_s
         for name, total_s in self._unmetered_s.items() if before is not self._unmetered_s else ():
             gained_s = total_s - before.get(name, 0.0)
@@ -267,14 +267,14 @@ class AdoptingEnforcer:
             return None
 
     def _refresh(self) -> None:
-        self._subtree.refresh(self._documents.policy, self._ledger)
+        self._subtree.refresh(self._documents.policy, self._accounting)
         conflicts = set(self._subtree.assignment.conflicts)
         for conflict in sorted(conflicts - self._logged_conflicts):
             log.warning("matched_twice", conflict=conflict)
         self._logged_conflicts = conflicts
         if time.monotonic() >= self._cores_due_at:
             self._cores_due_at = time.monotonic() + CORES_READ_S
-            self._jobs_alone = _look_at_jobs(self._subtree.units)
+            self._exclusive_jobs = _find_exclusive_jobs(self._subtree.units)
 
     def _steer(self, controls: Controls, exactly: bool) -> Controls | None:
         """Writes the adopted cgroups. Returns the controls for rackbank's own cgroups."""
@@ -298,27 +298,30 @@ class AdoptingEnforcer:
         return self._documents.full_version_of("policy"), self._documents.full_version_of("mode")
 
 
-def _look_at_jobs(units: dict[str, MeteredUnit]) -> set[str]:
-    """Logs any new trouble with Slurm, and returns the jobs that have cores to themselves."""
+def _find_exclusive_jobs(units: dict[str, MeteredUnit]) -> set[str]:
+    """Returns the Slurm jobs that have exclusive cores. Also logs any new error from `squeue`."""
     if not (jobs := [each for each in units.values() if isinstance(each.unit.workload, SlurmJob)]):
         return set()
     from rackbank.agents.slurm.controller import controller
-    from rackbank.agents.slurm.cores import alone, cores_by_job
+    from rackbank.agents.slurm.cores import cores_by_job, exclusive_jobs
 
-    if problem := controller.news():
+    if problem := controller.new_problem():
         log.warning("adopting_failed", reason=problem)
-    return alone(cores_by_job([e.unit for e in jobs], {e.unit.path: e.handle for e in jobs}))
+    handles = {each.unit.path: each.handle for each in jobs}
+    return exclusive_jobs(cores_by_job([each.unit for each in jobs], handles))
 
 
-def _usage_alone(units: dict[str | None, list[MeteredUnit]], alone: set[str]) -> dict[str, float]:
-    """By class, the usage of these jobs, unless other work, such as a login, competes."""
+def _exclusive_usage(
+    units: dict[str | None, list[MeteredUnit]], jobs: set[str]
+) -> dict[str, float]:
+    """By class, the usage of jobs on exclusive cores. Empty if logins or services compete."""
     usage: defaultdict[str, float] = defaultdict(float)
-    for name, members in units.items() if alone else ():
+    for name, members in units.items() if jobs else ():
         for each in members:
-            if name and each.unit.path in alone:
+            if name and each.unit.path in jobs:
                 usage[name] += each.meter.load.usage
-    rivals = (e for n, each in units.items() if n and usage for e in each if not e.unit.workload)
-    return {} if sum(e.meter.load.usage for e in rivals) > RIVAL_CPUS_MIN else dict(usage)
+    others = (e for n, each in units.items() if n and usage for e in each if not e.unit.workload)
+    return {} if sum(e.meter.load.usage for e in others) > COMPETING_CPUS_MIN else dict(usage)
 
 
 def _unmanaged_usage(units: list[MeteredUnit]) -> dict[str, float]:

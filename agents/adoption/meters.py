@@ -2,7 +2,7 @@
 
 A server may have hundreds of logins, pods or services, of which few ever work at once. A unit that
 has been quiet for a while is *idle*, and each period only looks at whether its counter has moved.
-If it is a pod or an instance's, banking doesn't hear of it either.
+An idle pod, or an idle unit of an instance, is also left out of the node's reports.
 """
 
 import contextlib
@@ -87,7 +87,7 @@ class IdleUnits:
         self.has_classes = False
         """Whether any idle unit is a pod, or has a class."""
         self.reported: Mapping[str | None, MeteredUnit] = {}
-        """One idle unit of each class whose idle units keep their weights, and so its reading."""
+        """One idle unit of each class that stays in reports while idle, to give it a reading."""
         self._units: Mapping[str, MeteredUnit] = {}
         self._idle: dict[str, MeteredUnit] = {}
         self._periods_left: dict[str, int] = {}
@@ -96,12 +96,12 @@ class IdleUnits:
         """The open counters of idle units, by path. `_texts` has what each last held."""
         self._texts: dict[str, bytes] = {}
         self._spare_files = int(resource.getrlimit(resource.RLIMIT_NOFILE)[0] * OPEN_FILES_PART)
-        self._looked_at = -math.inf
+        self._checked_at = -math.inf
 
     def update(self, units: Mapping[str, MeteredUnit]) -> None:
         """Call this once in each period, before reading the meters of those that are `awake`."""
         if has_changed := units is not self._units:
-            self._follow(units)
+            self._set_units(units)
         for path, left in list(self._periods_left.items()):
             load = units[path].meter.load
             if not load.is_new and max(load.demand, load.throttled) >= QUIET_CPUS:
@@ -109,14 +109,14 @@ class IdleUnits:
             elif left:
                 self._periods_left[path] = left - 1
             else:
-                self._put_to_sleep(path)
+                self._mark_idle(path)
                 has_changed = True
-        stirred = self._stirred()
-        for path in stirred:
+        newly_busy = self._newly_busy()
+        for path in newly_busy:
             self._wake(path, QUIET_PERIODS)
-        if has_changed or stirred:
+        if has_changed or newly_busy:
             self._publish()
-        self._looked_at = time.monotonic()
+        self._checked_at = time.monotonic()
 
     def wake_capped(self) -> None:
         """Wakes the units that need a ceiling, since a new policy or mode may have changed it."""
@@ -127,7 +127,7 @@ class IdleUnits:
     def close(self) -> None:
         """Closes the units' files. They are opened again if `update` is called."""
         if self._units:
-            self._follow({})
+            self._set_units({})
             self._publish()
 
     def _publish(self) -> None:
@@ -136,13 +136,13 @@ class IdleUnits:
         self.reported = {each.unit.service_class: each for each in units if not each.unit.may_idle}
         self.has_classes = bool(units) or any(each.unit.is_pod for each in self._idle.values())
 
-    def _follow(self, units: Mapping[str, MeteredUnit]) -> None:
-        """Takes up a new set of units. One that has changed is measured as a new one is."""
+    def _set_units(self, units: Mapping[str, MeteredUnit]) -> None:
+        """Replaces the set of units. One that has changed is measured as a new one is."""
         before, self._units = self._units, units
         for path, each in before.items():
             if (now := units.get(path)) is not each:
                 if path in self._idle:
-                    self._forget(path).meter.resume(self._looked_at)
+                    self._forget(path).meter.resume(self._checked_at)
                 if now is None:
                     self._periods_left.pop(path, None)
                 self._close(each.meter, *each.meter.files)
@@ -154,17 +154,17 @@ class IdleUnits:
         for path in self._periods_left:
             self._open_pressure(units[path].meter)
 
-    def _stirred(self) -> list[str]:
+    def _newly_busy(self) -> list[str]:
         """The idle units that have begun to work."""
-        stirred = []
+        newly_busy = []
         for path in self._moved():
             usage = self._idle[path].meter.usage
             with contextlib.suppress(OSError):  # The next scan will see that it has gone.
                 if (total_s := usage.counter()) - usage.last >= WAKING_S:
-                    stirred.append(path)
+                    newly_busy.append(path)
                 else:
                     usage.last = total_s
-        return stirred
+        return newly_busy
 
     def _moved(self) -> list[str]:
         """The idle units whose counters may have moved."""
@@ -179,7 +179,7 @@ class IdleUnits:
             moved += [path for path in self._idle if path not in opened]
         return moved
 
-    def _put_to_sleep(self, path: str) -> None:
+    def _mark_idle(self, path: str) -> None:
         del self._periods_left[path]
         self._idle[path] = self._units[path]
         meter = self._units[path].meter
@@ -190,7 +190,7 @@ class IdleUnits:
 
     def _wake(self, path: str, periods: int) -> None:
         meter, self._periods_left[path] = self._forget(path).meter, periods
-        meter.resume(self._looked_at)
+        meter.resume(self._checked_at)
         self._open_pressure(meter)
 
     def _forget(self, path: str) -> MeteredUnit:

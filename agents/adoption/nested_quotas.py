@@ -49,7 +49,7 @@ def _is_lowered(writer: SettingsWriter, handle: CgroupHandle) -> bool:
 
 
 def _with_quotas_beneath(unit: CgroupHandle) -> list[CgroupHandle]:
-    """Parents come before their children."""
+    """The cgroups beneath a v1 unit that have quotas. Parents come before their children."""
     found = [unit]
     for parent in found if unit.cgroup.version == 1 else ():
         with contextlib.suppress(OSError):

@@ -24,7 +24,7 @@ def uids_in(cgroup: Cgroup, proc: Path = _PROC) -> set[int] | None:
 
 
 def sole_user(uids: set[int]) -> int | None:
-    """Root counts only when alone, because a server's first process often stays root."""
+    """The one user among these. Root counts only if alone, as a server's parent often is root."""
     users = uids - {0} or uids
     return next(iter(users)) if len(users) == 1 else None
 

@@ -33,7 +33,7 @@ def local_adoption_plan(
     """
     matcher = CgroupMatcher(policy)
     scanner.use_sources(sources := sources_for(matcher, once=True))
-    tree, handles = scanner.scan(with_owners=True, is_only=True)
+    tree, handles = scanner.scan(with_owners=True, wait_for_sources=True)
     assignment = matcher.assign(tree)
     found = {unit.path: handles[unit.path] for unit in assignment.units if unit.path in handles}
     began_at, before = time.monotonic(), _usage_s(found)
@@ -42,9 +42,9 @@ def local_adoption_plan(
     usage = {p: round((after[p] - before[p]) / elapsed_s, 3) for p in after.keys() & before}
     warnings = list(assignment.conflicts)
     if matcher.finds_jobs:
-        from rackbank.agents.slurm.cores import cores_by_job, nothing_to_decide
+        from rackbank.agents.slurm.cores import cores_by_job, exclusive_cores_warning
 
-        warnings += filter(None, [nothing_to_decide(cores_by_job(assignment.units, handles))])
+        warnings += filter(None, [exclusive_cores_warning(cores_by_job(assignment.units, handles))])
     warnings += filter(None, (getattr(each, "problem", None) for each in sources))
     if guarded := _with_memory_max(policy, assignment.units):
         warnings.append(
@@ -60,7 +60,7 @@ def local_adoption_plan(
             "template": policy.lineage(name)[0].template if (name := unit.service_class) else None,
             "reason": unit.reason,
             "usage": usage.get(unit.path),
-            **_promise_to(unit, subtree),
+            **_request_fields(unit, subtree),
         }
         for unit in assignment.units
     ]
@@ -68,7 +68,8 @@ def local_adoption_plan(
     return {"units": units, "warnings": warnings, "unmatched": unmatched}
 
 
-def _promise_to(unit: CgroupUnit, subtree: AdoptedSubtree | None) -> Json:
+def _request_fields(unit: CgroupUnit, subtree: AdoptedSubtree | None) -> Json:
+    """A pod's CPU request, and whether that decides what it gets. Empty for any other unit."""
     if not isinstance(pod := unit.workload, Pod):
         return {}
     is_known = subtree and unit.path in subtree.settings
@@ -86,17 +87,17 @@ def _with_memory_max(policy: Policy, units: list[CgroupUnit]) -> list[str]:
 
 
 def _busy_pods(subtree: AdoptedSubtree) -> list[Json]:
-    """From the agent's own meters. Where containers are the units, each pod's are added up."""
+    """A row for each busy pod. Where containers are the units, each pod's are added up."""
     rows: dict[Pod, Json] = {}
     for each in subtree.idle.awake.values():
         if isinstance(pod := each.unit.workload, Pod) and each.meter.load.mean_demand >= QUIET_CPUS:
             names = {"namespace": pod.namespace, "name": pod.name, "class": each.unit.service_class}
             row = rows.setdefault(pod, names | {"held_by_request": False})
-            load, promise = each.meter.load, _promise_to(each.unit, subtree)
+            load, fields = each.meter.load, _request_fields(each.unit, subtree)
             amounts = {"usage": load.mean_usage, "demand": load.mean_demand}
-            for key, cpus in (amounts | {"request": promise["request"]}).items():
+            for key, cpus in (amounts | {"request": fields["request"]}).items():
                 row[key] = round(row.get(key, 0.0) + cpus, 3)
-            row["held_by_request"] |= promise["held_by_request"]
+            row["held_by_request"] |= fields["held_by_request"]
     return [*rows.values()]
 
 

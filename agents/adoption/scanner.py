@@ -22,7 +22,7 @@ from rackbank.policy.matching import CgroupTree, cgroup_contains, cgroup_name, c
 from rackbank.policy.owners import Owner
 
 NEW_LOGIN_S = 5.0
-"""A new login's user is looked up again if the last answer is older, as ids are used again."""
+"""A new login's user is looked up again if the cached entry is older, since uids are reused."""
 
 _USER_SLICE = re.compile(r"user-([0-9]{1,10})\.slice")
 """systemd keeps each user's logins in such a slice, which names the user."""
@@ -33,7 +33,7 @@ NEW_CGROUP_SCANS = 8
 """A new cgroup's owner is read in this many scans, since services often start as root."""
 SCANS_PER_RECHECK = 60
 BATCHED_SCANS = 6
-"""One scan in this many does the rechecks of all, as each change has its parent described anew."""
+"""Rechecks are batched into one scan in this many, as each also rebuilds its parents' trees."""
 SCANS_PER_LOGIN_RECHECK = 600
 """A login's name says whose it is, so there is little to read again."""
 SCANS_PER_USER_RECHECK = 20
@@ -74,7 +74,7 @@ class _ScanEntry:
     """For a cgroup of another scheduler's, whose pods or jobs the policy tells apart."""
     children: dict[str, "_ScanEntry"] = field(default_factory=dict)
     tree: CgroupTree | None = None
-    """What the last visit made of the cgroup."""
+    """The result of the last visit."""
 
 
 class CgroupScanner:
@@ -90,9 +90,9 @@ class CgroupScanner:
         self._with_owners = self.is_truncated = False
         self._scans = self._users_version = self._sources_version = 0
         self._sources: Sequence[WorkloadSource] = ()
-        self._start_afresh()
+        self._reset()
 
-    def _start_afresh(self) -> None:
+    def _reset(self) -> None:
         self._top = _ScanEntry(CgroupHandle(self.path, 0, self.root, None))
         self._entries: dict[str, _ScanEntry] = {}
         self._handles: dict[str, CgroupHandle] | None = None
@@ -115,7 +115,7 @@ class CgroupScanner:
         """Makes later scans find the pods or jobs inside these schedulers' cgroups."""
         if sources or self._sources:
             self._sources = sources
-            self._start_afresh()
+            self._reset()
 
     def source_of(self, path: str) -> WorkloadSource | None:
         """The source whose root is this cgroup, or lies above it."""
@@ -137,25 +137,25 @@ class CgroupScanner:
         with_owners: bool,
         is_extra: bool = False,
         quiet: Set[int] = frozenset(),
-        is_only: bool = False,
+        wait_for_sources: bool = False,
     ) -> tuple[CgroupTree, dict[str, CgroupHandle]]:
         """The tree and its handles, which are the last scan's own objects if nothing has changed.
 
         An extra scan, between two periods' own, doesn't make cgroups any older. `quiet` has the
-        inodes of cgroups that are known to have kept their children. The very first scan gives the
-        directory a moment to name the users, and no other waits for it. A command's only scan
-        also waits for the sources to name pods and jobs.
+        inodes of cgroups that are known to have kept their children. Only the first scan waits,
+        briefly, for the user directory. `wait_for_sources` also waits for pods and jobs to be
+        identified, for a command that scans just once.
         """
         if with_owners != self._with_owners:
             self._with_owners = with_owners
-            self._start_afresh()
+            self._reset()
         quiet = frozenset() if self.is_truncated else quiet
         unsure = self._failed | {self._parents[inode] for inode in self._parents.keys() - quiet}
         self._failed, self.is_truncated = set(), False
         self._due = self._young | (set() if is_extra else self._next_to_recheck())
-        tree = self._walk(self._relisted(unsure))
+        tree = self._walk(self._relist(unsure))
         self._due = set()
-        for source in self._sources if is_only else ():
+        for source in self._sources if wait_for_sources else ():
             source.wait()
             tree = self._walk(())
         deadline = time.monotonic() + FIRST_ANSWER_S
@@ -170,7 +170,7 @@ class CgroupScanner:
     def owner_by_name(self, path: str) -> tuple[bool, Owner | None]:
         """Whether a cgroup's path settles whose it is, and the owner that a scan would give it."""
         if (uid := self.login_user(path)) is not None:
-            owner = newcomer(uid) if self._with_owners else None
+            owner = new_login_owner(uid) if self._with_owners else None
             return owner is not None or not self._with_owners, owner
         above = (p for p in map(str, PurePosixPath(path).parents) if p in self._entries)
         is_in_login = any(self.login_user(each) is not None for each in above)
@@ -181,7 +181,7 @@ class CgroupScanner:
         return path in self._entries and self._entries[path].awaits_owner
 
     def login_user(self, path: str) -> int | None:
-        """Beneath anything but slices, a user's slice is that of some container's systemd."""
+        """The uid in a `user-N.slice`. One beneath anything but slices is a container's: None."""
         if not (login := _USER_SLICE.fullmatch(cgroup_name(path))):
             return None
         names = path.removeprefix(self.path).strip("/").split("/")
@@ -198,7 +198,7 @@ class CgroupScanner:
             due.update(logins[self._scans // SCANS_PER_RECHECK % rounds :: rounds])
         return due
 
-    def _renamed(self) -> list[str]:
+    def _changed_owners(self) -> list[str]:
         """The cgroups whose users' names or groups have changed. Asking keeps the names fresh."""
         before, self._users_version = self._users_version, directory.version()
         is_due = before != self._users_version or self._scans % SCANS_PER_USER_RECHECK == 0
@@ -208,8 +208,8 @@ class CgroupScanner:
             if each.uid is not None and each.tree and each.tree.owner != directory.owner(each.uid)
         ]
 
-    def _redescribed(self) -> list[str]:
-        """Every pod and job, if a source has learnt something since the last call."""
+    def _changed_workloads(self) -> list[str]:
+        """The paths of all pods and jobs, if a source has changed since the last call."""
         before, self._sources_version = (
             self._sources_version,
             sum(e.version() for e in self._sources),
@@ -217,7 +217,7 @@ class CgroupScanner:
         entries = self._entries.items() if before != self._sources_version else ()
         return [path for path, each in entries if each.source and each.source.is_workload(path)]
 
-    def _relisted(self, paths: set[str]) -> list[str]:
+    def _relist(self, paths: set[str]) -> list[str]:
         """Lists these cgroups' children again, and returns the cgroups where that changed any."""
         changed = []
         for path in sorted(paths):
@@ -234,8 +234,8 @@ class CgroupScanner:
     def _walk(self, changed: Iterable[str]) -> CgroupTree:
         """Visits the cgroups that have changed or are due, and those above them."""
         self._to_visit = set[str]()
-        renamed = self._renamed() if self._with_owners else ()
-        for path in (*changed, *self._due, *self._pending, *renamed, *self._redescribed()):
+        renamed = self._changed_owners() if self._with_owners else ()
+        for path in (*changed, *self._due, *self._pending, *renamed, *self._changed_workloads()):
             while path not in self._to_visit:
                 self._to_visit.add(path)
                 path = cgroup_parent(path)
@@ -355,7 +355,7 @@ class CgroupScanner:
         if entry.uid is not None:
             is_new = self._scans > 0 and not (entry.tree and entry.tree.owner)
             is_new_login = is_new and self.login_user(handle.path) is not None
-            owner = newcomer(entry.uid) if is_new_login else directory.owner(entry.uid)
+            owner = new_login_owner(entry.uid) if is_new_login else directory.owner(entry.uid)
         elif login_user is not None and self._with_owners and entry.tree is None:
             directory.owner(login_user, NEW_LOGIN_S)  # The user may have joined a group.
         pending_uid = None if owner else entry.uid
@@ -388,7 +388,7 @@ class CgroupScanner:
         return None
 
 
-def newcomer(uid: int) -> Owner | None:
+def new_login_owner(uid: int) -> Owner | None:
     """The user of a new login, or None while the directory's answer is awaited."""
     owner = directory.owner(uid, NEW_LOGIN_S)
     return None if directory.is_awaited(uid) else owner

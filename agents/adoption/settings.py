@@ -294,7 +294,7 @@ class SettingsWriter:
             cgroup.set_weight(round(value))
 
     def _set_unit(self, saved: OriginalSetting, unit: str, unit_value: int) -> None:
-        """systemd rewrites every file, so a weight or quota written directly is put back."""
+        """Sets a unit's property, then repairs the other CPU file, which systemd rewrites too."""
         others = []
         for kind in (each for each in _CPU_KINDS if each != saved.kind):
             with contextlib.suppress(OSError):
@@ -318,7 +318,7 @@ class SettingsWriter:
                     self._systemd.remove_drop_in(saved.unit, saved.kind)
 
     def _restore_file(self, saved: OriginalSetting) -> None:
-        """Also done for a unit, since a container runtime may have bypassed systemd."""
+        """Writes the cgroup's file, even for a unit, as a runtime may have bypassed systemd."""
         cgroup = saved.cgroup
         if not (saved.cgroup_exists() and cgroup.has_weight()):
             return

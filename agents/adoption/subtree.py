@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from rackbank.agents.adoption.ledger import UsageLedger
+from rackbank.agents.adoption.accounting import CpuAccounting
 from rackbank.agents.adoption.meters import IdleUnits, MeteredUnit, UnitMeter
 from rackbank.agents.adoption.nested_quotas import is_nested_quota, write_quotas
 from rackbank.agents.adoption.scanner import BATCHED_SCANS, CgroupHandle, CgroupScanner
@@ -78,8 +78,8 @@ class AdoptedSubtree:
         """The kubelet's QoS cgroups that have a weight of rackbank's."""
         self._units_of: object = None
         """The assignment that `units` has all the meters for."""
-        self._divided: tuple[object, object, list[MeteredUnit], list[UnitDemand]] = {}, {}, [], []
-        """For some `units` and `idle.awake`: those that are awake, and the others' demands."""
+        self._partition: tuple[object, object, list[MeteredUnit], list[UnitDemand]] = {}, {}, [], []
+        """The cache of `_awake_and_idle`: the `units` and `idle.awake` it saw, then its result."""
         self._with_processes: list[str] = []
         """The cgroups whose own processes may compete with their children, as only v1 allows."""
 
@@ -89,16 +89,16 @@ class AdoptedSubtree:
         weights = root.default_weight, root.weight_range
         self._planner = ReusingPlanner(self.scanner.path, self.node.own_work, cpus, *weights)
 
-    def refresh(self, policy: Policy, ledger: UsageLedger | None = None) -> None:
+    def refresh(self, policy: Policy, accounting: CpuAccounting | None = None) -> None:
         """Scans for cgroups that have appeared, gone or changed, and assigns them to classes."""
         if self._matcher is None or self._matcher.policy is not policy:
-            if ledger and ledger.counters.totals:
-                self.count_usage(ledger)  # What has run until now belongs to the old classes.
+            if accounting and accounting.counters.totals:
+                self.count_usage(accounting)  # What has run until now belongs to the old classes.
             self._matcher, self._tree = CgroupMatcher(policy), None
             self.scanner.use_sources(sources_for(self._matcher))
-        tree, handles = self._scan(self._matcher, ledger, is_extra=False)
-        if ledger and ledger.is_due(self._matcher, tree):
-            ledger.read(self._matcher, tree, handles, self._metered_s())
+        tree, handles = self._scan(self._matcher, accounting, is_extra=False)
+        if accounting and accounting.is_due(self._matcher, tree):
+            accounting.read(self._matcher, tree, handles, self._metered_s())
         self._reload_originals()
         if handles is not self._handles:
             before, known = self._handles, self.settings.items()
@@ -135,10 +135,12 @@ class AdoptedSubtree:
             measured.setdefault(name, [metered])  # One stands for an idle class.
         return measured
 
-    def count_usage(self, ledger: UsageLedger) -> None:
-        """Brings the ledger up to date between two refreshes. The units stay as they are."""
+    def count_usage(self, accounting: CpuAccounting) -> None:
+        """Reads the counters for bills between two refreshes. The units stay as they are."""
         if matcher := self._matcher:
-            ledger.read(matcher, *self._scan(matcher, ledger, is_extra=True), self._metered_s())
+            accounting.read(
+                matcher, *self._scan(matcher, accounting, is_extra=True), self._metered_s()
+            )
 
     def work(
         self, own_readings: Mapping[str, ClassReading], *, with_idle: bool = True
@@ -162,6 +164,7 @@ class AdoptedSubtree:
         return work
 
     def floor_of(self, metered: MeteredUnit) -> float:
+        """The CPUs that a pod must get because of its request."""
         return pod_floor(self.request_of(metered.unit), metered.meter.load.mean_demand)
 
     def request_of(self, unit: matching.CgroupUnit) -> float | None:
@@ -261,9 +264,9 @@ class AdoptedSubtree:
                 self._restore_all_but({"weight": set(), "quota": set()})
 
     def _scan(
-        self, matcher: CgroupMatcher, ledger: UsageLedger | None, *, is_extra: bool
+        self, matcher: CgroupMatcher, accounting: CpuAccounting | None, *, is_extra: bool
     ) -> tuple[CgroupTree, dict[str, CgroupHandle]]:
-        quiet = ledger.watcher.quiet() if ledger else set()
+        quiet = accounting.watcher.quiet() if accounting else set()
         scan = partial(self.scanner.scan, is_extra=is_extra, quiet=quiet)
         tree, handles = scan(with_owners=matcher.needs_owners)
         if tree is not self._tree:
@@ -275,7 +278,7 @@ class AdoptedSubtree:
         return tree, handles
 
     def _next_to_check(self) -> list[str]:
-        """Among many cgroups, several refreshes' turns are taken together, which costs less."""
+        """The next cgroups whose settings are read again. Among many, batches cost less."""
         turn, self._refreshes = self._refreshes, self._refreshes + 1
         count = len(self.settings)
         batch = BATCHED_SCANS if count > 2 * BATCHED_SCANS * CHECKED_PER_REFRESH else 1
@@ -286,13 +289,13 @@ class AdoptedSubtree:
 
     def _awake_and_idle(self) -> tuple[list[MeteredUnit], list[UnitDemand]]:
         """The units that are awake, and the demands of the others that keep their weights."""
-        units, awake, divided = self.units, self.idle.awake, self._divided
-        if units is not divided[0] or awake is not divided[1]:
+        units, awake, partition = self.units, self.idle.awake, self._partition
+        if units is not partition[0] or awake is not partition[1]:
             idle = (e.unit for p, e in units.items() if not (p in awake or e.unit.may_idle))
             demands = [UnitDemand(each.path, each.service_class, 0.0, 0.0) for each in idle]
             measured = [each for path, each in units.items() if path in awake]
-            divided = self._divided = units, awake, measured, demands
-        return divided[2:]
+            partition = self._partition = units, awake, measured, demands
+        return partition[2:]
 
     def _notice_kubelet(self) -> None:
         """Finds what the kubelet has written to the busy pods and above, for `steer` to undo."""
@@ -339,7 +342,7 @@ class AdoptedSubtree:
         return kubelet_weight(pod.request, self.scanner.root.default_weight)
 
     def _capped_and_idle(self, work: list[UnitDemand]) -> set[str]:
-        """The units that keep their ceilings while the planner doesn't hear of them."""
+        """The capped units that `work` leaves out as idle. They keep their ceilings."""
         capped = {path for path, each in self.units.items() if each.unit.is_capped}
         return capped - {each.path for each in work}
 

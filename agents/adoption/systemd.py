@@ -89,7 +89,7 @@ class Systemd:
         return any(path.exists() for path in self._drop_ins(unit, kind))
 
     def remove_drop_in(self, unit: str, kind: SettingKind) -> None:
-        """A drop-in that stayed would override the unit's own file until the next boot."""
+        """Removes the runtime drop-in, which would override the unit's own file until a reboot."""
         for path in self._drop_ins(unit, kind):
             with contextlib.suppress(OSError):
                 path.unlink()

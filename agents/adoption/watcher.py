@@ -1,4 +1,4 @@
-"""Learns from inotify(7) of new cgroups, however briefly they live, and of writes to files."""
+"""inotify(7) watchers: for new cgroups, however briefly they live, and for writes to files."""
 
 import contextlib
 import ctypes

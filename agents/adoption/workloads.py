@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 class WorkloadSource(Protocol):
-    """What is known of one scheduler's work on this node. Only `wait` blocks."""
+    """Identifies the cgroups of Kubernetes' pods or of Slurm's jobs. Only `wait` blocks."""
 
     def is_root(self, path: str) -> bool:
         """Whether the scheduler keeps its work beneath this cgroup."""
@@ -27,7 +27,7 @@ class WorkloadSource(Protocol):
         """A number that rises when `describe` is worth calling again."""
 
     def wait(self) -> None:
-        """Asks now about the work that `describe` couldn't name, and waits for the answer."""
+        """Asks the scheduler about the work that `describe` couldn't identify, and waits."""
 
 
 @dataclass
@@ -40,7 +40,7 @@ class PodWatch:
     node: str | None = None
     _running: "NodePods | None" = None
 
-    def followed(self) -> "NodePods":
+    def watched(self) -> "NodePods":
         """Starts the watch if need be. Without an agent, pods are known by their log folders."""
         from rackbank.agents.kubernetes.node_pods import NodePods
 
@@ -76,7 +76,7 @@ def sources_for(matcher: CgroupMatcher, *, once: bool = False) -> list[WorkloadS
     if matcher.finds_pods:
         from rackbank.agents.kubernetes.cgroups import PodCgroups
 
-        sources.append(PodCgroups(matcher.policy, pod_watch.listed if once else pod_watch.followed))
+        sources.append(PodCgroups(matcher.policy, pod_watch.listed if once else pod_watch.watched))
     elif not once:
         pod_watch.stop()
     if matcher.finds_jobs:

@@ -20,6 +20,8 @@ from rackbank.banking.bandwidth import DEFAULT_PERIOD_USEC, RUNTIME_USEC_MIN
 from rackbank.common.errors import Failure
 
 EXEC_CGROUP = "exec"
+UNLIMITED_MIN = 2**62
+"""Some files, such as v1's memory limits, show at least this for no limit."""
 _OCCUPIED_MAX = 64
 """The most cgroups whose threads `Cgroup.thread_ids` returns."""
 _DEPTH_MAX = 32

@@ -12,7 +12,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from rackbank.agents.cgroups.cgroup import read
+from rackbank.agents.cgroups.cgroup import UNLIMITED_MIN, read
 
 PROCESSES_FILE = "pids.max"
 QUOTA_FILES = "cpu.max", "cpu.cfs_quota_us"
@@ -21,8 +21,6 @@ _LIMIT_FILES = re.compile(
     r".*\.(max|high|limit_in_bytes)|cpu\.cfs_quota_us|blkio\.throttle\..*_device"
 )
 _NUMBER = re.compile(r"(?:^|[ =])([0-9]+)(?:\.[0-9]+)?(?= |$)", re.M)
-_UNLIMITED_MIN = 2**62
-"""Some files show a huge number for no limit."""
 _UNRESTRICTED = {
     "cgroup.freeze": "0",
     "cpu.idle": "0",
@@ -68,7 +66,7 @@ def limits_of(folder: Path) -> Iterator[tuple[str, str]]:
         if _LIMIT_FILES.fullmatch(name):
             text = _content(folder / name)
             numbers = _NUMBER.findall(text.split()[0] if name == "cpu.max" else text)
-            is_limit = any(int(each) < _UNLIMITED_MIN for each in numbers)
+            is_limit = any(int(each) < UNLIMITED_MIN for each in numbers)
         elif name in _UNRESTRICTED:
             is_limit = (text := _content(folder / name)) != _UNRESTRICTED[name]
         elif _CPUSET_FILES.fullmatch(name):

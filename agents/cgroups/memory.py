@@ -6,7 +6,7 @@ On v1, memory is a hierarchy of its own, and the limit on swap is one on memory 
 import os
 from typing import Literal
 
-from rackbank.agents.cgroups.cgroup import read, write
+from rackbank.agents.cgroups.cgroup import UNLIMITED_MIN, read, write
 
 LimitKind = Literal["memory", "swap"]
 
@@ -14,8 +14,6 @@ LIMIT_FILES: dict[int, dict[LimitKind, str]] = {
     1: {"memory": "memory.limit_in_bytes", "swap": "memory.memsw.limit_in_bytes"},
     2: {"memory": "memory.max", "swap": "memory.swap.max"},
 }
-_UNLIMITED_MIN = 2**62
-"""v1 shows a huge number for no limit."""
 
 
 def node_bytes() -> int:
@@ -32,7 +30,7 @@ def read_limit(version: int, folder: str, kind: LimitKind) -> int | None:
         text = read(f"{folder}/{LIMIT_FILES[version][kind]}").strip()
     except FileNotFoundError:
         return None
-    return None if text == "max" or int(text) >= _UNLIMITED_MIN else int(text)
+    return None if text == "max" or int(text) >= UNLIMITED_MIN else int(text)
 
 
 def write_limit(version: int, folder: str, kind: LimitKind, size: float | None) -> None:

@@ -48,7 +48,7 @@ class _TetheredWork:
 
 
 class Tethers:
-    """Admits callers to the classes of one home, and keeps their work tied to where it began."""
+    """Moves callers of `exec` into classes, and freezes or kills their work with its tether."""
 
     def __init__(self, home: HomeCgroup, classes: Iterable[Cgroup]) -> None:
         self._home = home
@@ -81,7 +81,7 @@ class Tethers:
             tether.stdin.write(b"\n".join(map(bytes, cgroup.folders)))
 
     def follow(self) -> None:
-        """Does to the work what has been done to its tether. Call it in every period."""
+        """Freezes, thaws or kills all work to match its tethers. Call it in every period."""
         self._children = [each for each in self._children if each.poll() is None]
         for name, work in list(self._work.items()):
             try:
@@ -199,7 +199,10 @@ def _unified_left(origin: Cgroup, destination: Cgroup) -> list[Path]:
 
 
 def _may_be_filtered(folder: Path) -> bool:
-    """For when the kernel won't say. Only root's agent can move work out of a system unit."""
+    """Guesses whether a cgroup has BPF filters, for when the kernel won't say.
+
+    Only root's agent can move work out of a system unit.
+    """
     is_system_unit = _is_unit(folder) and "user.slice" not in folder.parts
     return is_system_unit and os.geteuid() == 0 and limits.may_attach_bpf_programs()
 

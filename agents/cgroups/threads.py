@@ -187,7 +187,7 @@ def _read_bytes(path: str) -> bytes:
 
 
 def _scaled(found: int, read: int, unread: float) -> float:
-    """How many there are among all threads. One alone may be chance, so it stands for itself."""
+    """Extrapolates a count from the sample to all threads. The first hit may be chance."""
     return found + max(0, found - 1) * unread / read if found and unread < math.inf else found
 
 

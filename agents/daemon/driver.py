@@ -122,7 +122,7 @@ class Daemon:
                     self._unsent.clear()
 
     def _on_error(self, effect: events.Effect, error: Failure | OSError) -> None:
-        """Without descriptors the weights stay as they are, and the last measurement stands."""
+        """Handles a failed effect. On EMFILE the weights and the last measurement stay."""
         if is_emfile(error):
             log.warning("out_of_descriptors")
             if isinstance(effect, events.Measure):

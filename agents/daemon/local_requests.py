@@ -33,7 +33,7 @@ READERS_MAX = 2
 """Concurrent reads of history. Each holds a page in memory from every member that it asks."""
 USER_QUERIES_MAX = 2
 PAUSE_PER_COST = 4
-"""However many users ask who is running what, the answers then take a fifth of a core."""
+"""The pause after a query about processes, in multiples of its CPU time: 20% of a core at most."""
 _NOBODY = 65534
 
 
@@ -170,7 +170,7 @@ class LocalRequestHandlers:
         return found | {"node": self._name}
 
     async def _get_users(self, caller: Caller, request: local.GetUsers) -> Json:
-        """Whatever ids the request claims, the caller's own decide which commands are shown."""
+        """Answers `top --by user`. The caller's real ids decide which commands are shown."""
         gids = [caller.gid]
         with contextlib.suppress(Failure):
             gids += [group.id for group in (await caller.owner()).groups]

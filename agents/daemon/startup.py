@@ -162,7 +162,7 @@ async def _run(options: AgentOptions, find_seeds: Callable[[], list[str]] | None
 def _open_http(
     options: AgentOptions, cleanup: contextlib.ExitStack
 ) -> Callable[..., Awaitable[None]] | None:
-    """Binds at once, so that a bad flag or a port in use stops the agent before it joins."""
+    """Binds the HTTP port now, so a bad flag or a busy port stops the agent before it joins."""
     if options.http is None:
         return None
     from rackbank.agents.web.access import HttpAccess
@@ -310,7 +310,7 @@ def _why_not_adopt(options: AgentOptions) -> str | None:
 
 
 def tune_garbage_collector() -> None:
-    """Call once all is loaded. What exists then is permanent, and is never scanned again."""
+    """Freezes all objects so far, and makes collections rarer. Call it once all is loaded."""
     gc.collect()
     gc.freeze()
     # A period creates many objects and almost no cycles, so the youngest generation is seldom

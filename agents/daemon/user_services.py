@@ -1,4 +1,4 @@
-"""Answers queries about this machine's users, and loads the code for that only when one comes."""
+"""Answers queries about users' processes and notices. Their code is imported on first use."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field

@@ -132,9 +132,8 @@ def _check_cgroups(member: CheckedMember) -> Finding:
 
 
 def _check_delegation(member: CheckedMember) -> Finding | None:
-    if (
-        member.greeting or member.chart
-    ):  # A running agent has passed this, perhaps with more rights than we have.
+    # A running agent has passed this, perhaps with more rights than we have.
+    if member.greeting or member.chart:
         return None
     parent = check_home_parent(member.cgroup)
     return ok(f"the agent may make cgroups with weights beneath {parent}")
@@ -208,9 +207,9 @@ def _check_slurm(member: CheckedMember) -> Finding | None:
     matcher = CgroupMatcher(_policy_of(member))
     if member.no_adopt or not matcher.finds_jobs:
         return None
-    from rackbank.agents.slurm.diagnosis import diagnose
+    from rackbank.agents.slurm.doctor import check_jobs
 
-    text, remedy = diagnose(matcher, CgroupScanner.of_this_machine(member.adopt_under or "/"))
+    text, remedy = check_jobs(matcher, CgroupScanner.of_this_machine(member.adopt_under or "/"))
     return warning(text, remedy) if remedy else ok(text)
 
 
@@ -301,7 +300,7 @@ def _check_location(member: CheckedMember) -> Finding | None:
 
 def _check_kubernetes(member: CheckedMember) -> Finding | None:
     """Applies only on a node of Kubernetes. An API server that fails stops no agent."""
-    from rackbank.agents.kubernetes.checkup import check_api
+    from rackbank.agents.kubernetes.doctor import check_api
 
     if member.no_adopt or not (found := check_api(member.kubeconfig, member.kubernetes_node)):
         return None

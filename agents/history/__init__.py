@@ -2,5 +2,6 @@
 
 `recorder` sums each period's measurement by the classes that `billing` names, `minutes` and `hours`
 store the sums in SQLite, `coarsening` makes room by summing old hours, `replication` copies the
-hours to a peer, and `service` schedules all of this and answers the requests in `queries`.
+hours to a peer, `review` repairs the copies across the cluster, and `service` schedules all of this
+and answers the requests in `queries`.
 """

@@ -34,9 +34,9 @@ class PolicyShares:
     """The shares in the last grant. Where they follow who is busy, only the root knows them."""
 
     def classify(self, name: str) -> BilledClass:
-        """Work whose class has been split or removed is billed to the nearest class above.
+        """The class to bill: this one, or the nearest above if it has been split or removed.
 
-        For weights it counts as that class's first leaf, but that leaf may be somebody else's.
+        For weights such work counts as that class's first leaf, which may be somebody else's.
         """
         policy = self.policy
         billed = policy.find(name) or next(iter(policy.lineage(name)), None)

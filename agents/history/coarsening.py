@@ -1,4 +1,4 @@
-"""Makes old hourly records coarser in time, so that every class keeps its own total. No I/O.
+"""Downsamples old hourly records to days and months, keeping every class's total. No I/O.
 
 The classes' usage in a run of hours is summed in the last of them. The other records stay, with
 their capacity and gaps, and point to that one. So to a replica this is only a new revision of each
@@ -29,7 +29,7 @@ StoredHour = tuple[int, bytes]
 
 
 def _local(hour: int) -> time.struct_time:
-    """Where midnight falls within an hour, reports give that hour to the day that begins."""
+    """An hour's local time. If midnight falls within it, it belongs to the day that begins."""
     return time.localtime(hour + _HOUR_S - 1)
 
 
@@ -52,9 +52,9 @@ def _month_here_and_in_utc(hour: int) -> Hashable:
 
 
 STAGES: Sequence[Callable[[int], Hashable]] = _day, _month_anywhere, _month_here_and_in_utc
-"""Each gives one value to the hours that it sums. A stage begins when those before it are done."""
+"""Each stage maps an hour to a key, and hours with one key are summed. Stages run in order."""
 STAGES_FOR_ANY_ZONE = 2
-"""So many of them keep months exact in every time zone."""
+"""The number of first stages that keep months exact in every time zone."""
 
 
 def end_of_run(hour: int, stage: Callable[[int], Hashable]) -> int:
@@ -81,12 +81,12 @@ def _summed(run: Sequence[StoredHour]) -> Iterator[StoredHour]:
         return
     last = max(emptied)
     since = min(record.summed_since or hour for hour, record in emptied.items())
-    holders = {
+    candidates = {
         hour: emptied.get(hour) or UsageRecord.decode(data)
         for hour, data in reversed(run)
         if 0 <= last - hour < SHARDS_MAX * _HOUR_S
     }
-    if shards := _sharded(total, holders):
+    if shards := _sharded(total, candidates):
         for hour, record in sorted((emptied | shards).items()):
             record.summed_since = since if hour in shards else record.summed_since
             record.summed_in = last if hour < last else record.summed_in
@@ -97,13 +97,13 @@ def _summed(run: Sequence[StoredHour]) -> Iterator[StoredHour]:
         yield from _summed([each for each in run if each[0] > middle])
 
 
-def _sharded(total: UsageRecord, holders: dict[int, UsageRecord]) -> dict[int, UsageRecord]:
-    """The fewest of the first holders that have room for the classes, or else none."""
+def _sharded(total: UsageRecord, candidates: dict[int, UsageRecord]) -> dict[int, UsageRecord]:
+    """Divides the classes among as few of the candidates as have room. Empty if all lack it."""
     names = sorted(total.classes)
-    for count in range(1, len(holders) + 1):
+    for count in range(1, len(candidates) + 1):
         shards = {}
-        for index, (hour, holder) in enumerate(itertools.islice(holders.items(), count)):
-            shards[hour] = replace(holder, classes={}, owned={})
+        for index, (hour, record) in enumerate(itertools.islice(candidates.items(), count)):
+            shards[hour] = replace(record, classes={}, owned={})
             own = names[len(names) * index // count : len(names) * (index + 1) // count]
             shards[hour].add_classes(total, names=own)
         if all(each.fits() for each in shards.values()):

@@ -1,4 +1,4 @@
-"""A node's decayed usage by class, from its hourly records, for a root that lacks it."""
+"""A node's decayed usage by class, from its hourly records, to seed the root's past use."""
 
 import math
 

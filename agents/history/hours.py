@@ -30,7 +30,7 @@ COARSENED_AT_BYTES = 7_000_000
 """A node keeps its own file to this size if it can do so with months that are exact in any zone."""
 OWN_BYTES_MAX = 30_000_000
 REPLICAS_BYTES_MAX = 200_000_000
-"""Only a row's own node can make it coarser, so lost nodes' rows need room beside the others."""
+"""Generous, since only a row's own node can coarsen it, and a lost node's rows stay as they are."""
 HOURS_SPARED = 48
 """The number of latest hours that are never made coarser."""
 REPLICATED_NODES_MAX = 3
@@ -88,7 +88,7 @@ class HourStore:
             self.database.expire(sql)
 
     def _make_room(self, sql: sqlite3.Connection, hour: int, *, is_new: bool) -> None:
-        """Follows the writing of a row."""
+        """Keeps the file within its limit. It is called after each row is written."""
         self.database.make_room(sql)
 
     def between(self, since: int, until: int, node: str | None) -> tuple[list[HourRow], int]:
@@ -123,7 +123,7 @@ class HourStore:
                 raise DamagedRecord
         return found
 
-    def note(self, name: str) -> dict[str, Any]:
+    def metadata(self, name: str) -> dict[str, Any]:
         if not self.database.path.exists():
             return {}
         with self.database.transaction() as sql:
@@ -157,7 +157,7 @@ class OwnHourStore(HourStore):
         self._coarsened_at_bytes = COARSENED_AT_BYTES * scale
 
     def _make_room(self, sql: sqlite3.Connection, hour: int, *, is_new: bool) -> None:
-        """One run for each new hour keeps well ahead of growth, and keeps transactions short."""
+        """Sums one run of old hours for each new one: ahead of growth, in short transactions."""
         if is_new and hour < max(done := _coarsened_until(sql)):  # As when a replica gave it back.
             write_metadata(sql, "coarsened", {"until": [min(hour, each) for each in done]})
         if is_new and bytes_used(sql) > self._coarsened_at_bytes:
@@ -201,7 +201,7 @@ class HourReplicaStore(HourStore):
         """
         now = time.time()
         with self.database.transaction() as sql:
-            sources = read_metadata(sql, "wards")
+            sources = read_metadata(sql, "wards")  # The stored name for the replicated nodes.
             sources = {name: w for name, w in sources.items() if abs(now - w["at"]) < _SILENT_S}
             if node not in sources and len(sources) >= REPLICATED_NODES_MAX:
                 return None
@@ -214,7 +214,7 @@ class HourReplicaStore(HourStore):
             write_metadata(sql, "wards", sources)
         return complete_to
 
-    def note_retired(self, retired: queries.NoteRetired) -> None:
+    def record_retired(self, retired: queries.RecordRetired) -> None:
         with self.database.transaction() as sql:
             queries.widen_spans(spans := read_metadata(sql, "retired"), retired.spans)
             write_metadata(sql, "retired", queries.latest_spans(spans, retired.since))

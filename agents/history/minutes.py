@@ -136,7 +136,7 @@ def _coarsen(sql: sqlite3.Connection, before: int) -> bool:
 
 
 def _sum_minutes(sql: sqlite3.Connection, since: int, until: int) -> None:
-    """A minute without a record ends a sum, so that it stays a gap."""
+    """Sums the records of a span. A minute without a record ends a sum, so that it stays a gap."""
     sums: dict[int, UsageRecord] = {}
     began = ended = -1
     for first, data in sql.execute(_BETWEEN, (since, until)).fetchall():
@@ -153,7 +153,7 @@ def _sum_minutes(sql: sqlite3.Connection, since: int, until: int) -> None:
 
 
 def _expire(sql: sqlite3.Connection) -> None:
-    """Counts the minutes that records cover, so that a clock that is far ahead erases nothing."""
+    """Deletes old records by minutes covered, not by age, so a wrong clock erases nothing."""
     marks, kept_s = [*zip(_coarsened_until(sql), SUMS_S, strict=True)], 60
     times = [time for (time,) in sql.execute("SELECT time FROM records ORDER BY time DESC")]
     for later, time in itertools.pairwise(times):

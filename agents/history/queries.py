@@ -73,7 +73,7 @@ class DropHours:
 
 
 @message("history.holdings")
-class GetHoldings:
+class ListVolumes:
     """Asks a member which volumes it stores rows of from this hour on, and for its own replica."""
 
     since: int
@@ -97,12 +97,12 @@ class MoveReplica:
 
 
 @message("history.retired")
-class NoteRetired:
+class RecordRetired:
     """Gives a member the nodes that are gone, each with the span in which it may have run."""
 
     spans: dict[str, list[int]]
     gone: list[str]
-    """Those of the nodes whose replica this member is, which should make way for running ones."""
+    """Those of the nodes that this member replicates. They stop counting against its limit."""
     since: int
     """Spans that end before this are dropped."""
 
@@ -115,7 +115,7 @@ class ReviewHours:
 
 
 HistoryRead = GetSeries | GetMinute | GetHours
-DiskQuery = HistoryRead | GetDecayedUsage | StoreHours | DropHours | GetHoldings | NoteRetired
+DiskQuery = HistoryRead | GetDecayedUsage | StoreHours | DropHours | ListVolumes | RecordRetired
 PeerQuery = FetchHours | MoveReplica | ReviewHours
 """The member answers these by asking its peers."""
 HistoryQuery = DiskQuery | PeerQuery

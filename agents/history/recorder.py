@@ -135,12 +135,12 @@ class UsageRecorder:
         return batch
 
     def _orphaned_by(self, policy: Policy, names: Iterable[str]) -> dict[str, BilledClass]:
-        """Work that outlives its template is still its owner's, so it keeps its name."""
+        """The instances that `policy` lacks. Their work is still billed to its owner, by name."""
         billed = ((name, self._classify(name)) for name in names if not policy.find(name))
         return {name: each._replace(fraction=0.0) for name, each in billed if each.pattern}
 
     def _classify(self, name: str) -> BilledClass:
-        """Adopted work gets its new class at the scan that follows a new policy's first period."""
+        """The class to bill. Adopted work keeps its old class for a new policy's first period."""
         if name in self._orphans:
             return self._orphans[name]
         is_outdated = not self._shares.policy.is_leaf(name)
@@ -277,7 +277,7 @@ def _spans(interval: UsageInterval, saved: CounterSnapshot | None) -> Iterator[_
 
 
 def _stored(snapshot: CounterSnapshot) -> dict[str, Any]:
-    """The file's format requires `counters`, which can't hold a tree, so that is left empty."""
+    """A snapshot's stored form. The format requires `counters`, but the data is in `trees`."""
     trees = {source: (each.totals, each.newest) for source, each in snapshot.counters.items()}
     moment = {"at": snapshot.at, "uptime_s": snapshot.uptime_s, "boot": snapshot.boot}
     return moment | {"counters": {}, "trees": trees}

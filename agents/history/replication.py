@@ -2,7 +2,7 @@
 
 The replica is one of the peers that the node already knows, so nobody needs the full member list.
 The node keeps the same replica for as long as that peer answers. The replica says how much it has,
-and is sent the rest. A review (`upkeep.py`) may name a better replica.
+and is sent the rest. A review (`review.py`) may name a better replica.
 """
 
 import json

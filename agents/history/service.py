@@ -44,7 +44,7 @@ IDLE_SAVE_S = 60.0
 BUSY_CPU_S = 1.0
 CLOSING_S = 3.0
 LAST_COPY_S = 1.0
-LOOK_S, REVIEW_S, REVIEW_S_PER_MEMBER = 3.0, 300.0, 0.1
+REVIEW_CHECK_S, REVIEW_S, REVIEW_S_PER_MEMBER = 3.0, 300.0, 0.1
 """The root reviews the copies of hours soon after the members change, and else every `REVIEW_S`.
 In a large cluster it pauses between reviews, for `REVIEW_S_PER_MEMBER`."""
 GONE_AFTER_S = 300.0
@@ -89,8 +89,8 @@ class HistoryService:
         self._handlers = HandlerTable[Json](
             queries.DiskQuery,
             {
-                queries.GetHoldings: self._get_holdings,
-                queries.NoteRetired: self._note_retired,
+                queries.ListVolumes: self._list_volumes,
+                queries.RecordRetired: self._record_retired,
                 queries.GetSeries: lambda query: self._minutes.series(query.since, query.until),
                 queries.GetMinute: lambda query: self._minutes.at(query.at),
                 queries.GetHours: self._get_hours,
@@ -140,7 +140,7 @@ class HistoryService:
         """Reviews the cluster's copies of hours, whenever this member is the root."""
         reviewed, reviewed_at = None, -math.inf
         while True:
-            await trio.sleep(LOOK_S)
+            await trio.sleep(REVIEW_CHECK_S)
             root, drained = self._member.seats.get("/"), self._member.documents.modes.drained
             if root is None or (count := root.children.members()) < 2:
                 continue
@@ -212,7 +212,7 @@ class HistoryService:
         return {"next": page["next"]} if "next" in page else {"done": True}
 
     async def _review(self, forgotten: Sequence[str] = ()) -> Json:
-        from rackbank.agents.history.upkeep import HoursReview  # Few members ever need it.
+        from rackbank.agents.history.review import HoursReview  # Few members ever need it.
 
         members, now = {m["name"]: m for m in (await self._status())["members"]}, time.monotonic()
         down = (name for name, each in members.items() if each["state"] in GONE)
@@ -228,7 +228,7 @@ class HistoryService:
             raise Failure(f"a member's answer about its hours can't be read: {error!r}") from None
 
     async def _save(self) -> None:
-        """The caller may be cancelled, so a batch stays queued until it has been written."""
+        """Saves the recorded usage. A batch stays queued until written, in case of cancellation."""
         recorder = self._recorder
         if recorder and recorder.unsaved_s and len(self._batches) < 2:
             self._batches.append(recorder.take())
@@ -265,21 +265,21 @@ class HistoryService:
             raise Failure(f"it keeps copies for {REPLICATED_NODES_MAX} nodes already")
         return {"serial": serial}
 
-    def _get_holdings(self, query: queries.GetHoldings) -> Json:
+    def _list_volumes(self, query: queries.ListVolumes) -> Json:
         own, copies = self._writer.hours if self._writer else None, self._replicas
         volumes = [[*each, False] for each in copies.volumes(query.since)]
         volumes += [[*each, True] for each in own.volumes(query.since)] if own else []
         return {
             "volumes": volumes,
             "is_node": own is not None,
-            "volume": own and own.note("counters").get("volume"),
-            "replica": own and next(iter(own.note("copying").get("keepers", ())), None),
-            "wards": list(copies.note("wards")),
-            "retired": copies.note("retired"),
+            "volume": own and own.metadata("counters").get("volume"),
+            "replica": own and next(iter(own.metadata("copying").get("keepers", ())), None),
+            "wards": list(copies.metadata("wards")),
+            "retired": copies.metadata("retired"),
         }
 
-    def _note_retired(self, query: queries.NoteRetired) -> Json:
-        self._replicas.note_retired(query)
+    def _record_retired(self, query: queries.RecordRetired) -> Json:
+        self._replicas.record_retired(query)
         return {"noted": True}
 
     def _drop_hours(self, query: queries.DropHours) -> Json:
@@ -287,7 +287,7 @@ class HistoryService:
         return {"dropped": True}
 
     def _get_hours(self, query: queries.GetHours) -> Json:
-        """If one of the two files can't be read, the other's rows are still returned."""
+        """A page of own and replicated rows. If one file can't be read, it has the other's."""
         rows, end, faults = [], query.until, [self._fault] if self._fault else []
         for hours in (self._writer.hours, self._replicas) if self._writer else (self._replicas,):
             try:
@@ -297,7 +297,7 @@ class HistoryService:
                 faults.append(str(error))
         page: Json = {"rows": [row.to_json() for row in rows if row.time < end], "faults": faults}
         with contextlib.suppress(DatabaseUnavailable):
-            spans = self._replicas.note("retired").items() if query.node is None else ()
+            spans = self._replicas.metadata("retired").items() if query.node is None else ()
             if retired := {n: s for n, s in spans if s[0] < end and s[1] > query.since}:
                 page["retired"] = retired
         return page | {"next": end} if end < query.until else page

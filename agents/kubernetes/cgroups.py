@@ -9,9 +9,9 @@ import contextlib
 import re
 import time
 from collections.abc import Callable
-from pathlib import Path
 
-from rackbank.agents.cgroups.cgroup import Cgroup, find_folders, read, subfolders
+from rackbank.agents.cgroups.cgroup import Cgroup, find_folders, subfolders
+from rackbank.agents.cgroups.cpus import read_cpu_list
 from rackbank.agents.kubernetes.node_pods import PODS_MAX, NodePods
 from rackbank.policy.classes import Policy
 from rackbank.policy.matching import CgroupTree, cgroup_parent, is_pods_root
@@ -46,7 +46,7 @@ class PodCgroups:
         return self._pods.version() if self._pods else 0
 
     def wait(self) -> None:
-        """`find_pods` has done so."""
+        """Nothing to wait for: for a single scan, `find_pods` has already listed the pods."""
 
     @property
     def problem(self) -> str | None:
@@ -93,12 +93,7 @@ def _has_exclusive_cpus(path: str, pod: Cgroup) -> bool:
         request = (pod.weight() + 1) / (39 if pod.version == 2 else 1024)
         if pod.version == 1:
             folder, name = find_folders(path=path)["cpuset"], "cpuset.cpus"
-        whole = _count_cpus(Path(folder, name))
-        counts = (_count_cpus(Path(each.path, name)) for each in subfolders(folder))
+        whole = len(read_cpu_list(f"{folder}/{name}"))
+        counts = (len(read_cpu_list(f"{each.path}/{name}")) for each in subfolders(folder))
         return any(0 < count < whole and count <= request for count in counts)
     return False
-
-
-def _count_cpus(file: Path) -> int:
-    ranges = (each.partition("-") for each in read(str(file)).strip().split(",") if each)
-    return sum(int(last or first) - int(first) + 1 for first, _, last in ranges)

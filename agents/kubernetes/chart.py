@@ -1,4 +1,4 @@
-"""What the Helm chart's pods do in place of `rackbank init` and an administrator.
+"""Builds a pod's cluster folder from the Helm chart's files, in place of `rackbank init`.
 
 The chart mounts one folder, from its ConfigMap and its Secrets:
 
@@ -104,7 +104,7 @@ def write_cluster_folder(chart: Path, path: Path) -> files.ClusterFolder:
 
 
 def member_name(node: str) -> str:
-    """A node's name may be twice as long as a member's."""
+    """The node's name, shortened if need be, as it may be twice as long as a member's."""
     return _shortened(node, NAME_CHARS_MAX)
 
 

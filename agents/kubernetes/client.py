@@ -33,7 +33,7 @@ _KEEPALIVE = (
     (socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 5),
     (socket.IPPROTO_TCP, socket.TCP_KEEPCNT, 3),
 )
-"""A watch whose server has vanished without a word fails within 30 s."""
+"""TCP keepalive, so that a watch of a server that has vanished fails within 30 s."""
 
 
 class ApiRefused(Failure):
@@ -53,7 +53,7 @@ class ApiClient:
     timeout_s: float = 70.0
     """For a whole reply. The server gives up after 60 s, and then says why."""
     watch_s: float = 120.0
-    """A watch is renewed after one to two times this. That finds a proxy that has gone silent."""
+    """A watch is renewed after one to two times this, which detects a proxy that has hung."""
 
     def get(self, path: str, **query: str | int) -> Json:
         data = bytearray()

@@ -25,19 +25,19 @@ from rackbank.topology.address import join_address
 
 SEEDS = 16
 _TIMEOUT_S = 30.0
-_PLACE = "kubernetes-node.json"
-_EARLIER = "cluster-"
+_LOCATION_FILE = "kubernetes-node.json"
+_SET_ASIDE_PREFIX = "cluster-"
 
 
 @dataclass(frozen=True)
-class _Place:
+class _SavedLocation:
     """The contents of `kubernetes-node.json`, for a start while the API server is down."""
 
     location: str
 
 
 class DaemonSetMember:
-    """Asks the API server what an administrator would tell an agent on a host."""
+    """Gets an agent's name, location and seeds from the API server, in place of flags."""
 
     def __init__(self, options: AgentOptions) -> None:
         access = ApiAccess.find(options.kubeconfig, options.kubernetes_node)
@@ -77,8 +77,8 @@ class DaemonSetMember:
         return self._seeds
 
     def _location(self) -> str:
-        path = self._options.state / _PLACE
-        saved = json_files.load_or_set_aside(path, _Place)
+        path = self._options.state / _LOCATION_FILE
+        saved = json_files.load_or_set_aside(path, _SavedLocation)
         try:
             node = self._api.get(f"/api/v1/nodes/{self._node}")
         except RackbankError as error:
@@ -87,7 +87,7 @@ class DaemonSetMember:
             log.warning("kubernetes_api_failed", reason=str(error))
             return saved.location
         labels = value_at(node, "metadata", "labels") or {}
-        place = _Place(location_of(labels, self._settings.topology_labels))
+        place = _SavedLocation(location_of(labels, self._settings.topology_labels))
         try:
             json_files.save(path, as_dict(place))
         except OSError as error:
@@ -96,7 +96,7 @@ class DaemonSetMember:
 
 
 def _set_other_cluster_aside(state: Path, cluster_id: str) -> None:
-    """An install with new keys is a new cluster. The last one's history moves to a subfolder."""
+    """Moves an earlier cluster's state to a subfolder. An install with new keys is a new one."""
     record = read_record(state)
     if not record or record.cluster_id == cluster_id:
         return
@@ -105,8 +105,8 @@ def _set_other_cluster_aside(state: Path, cluster_id: str) -> None:
     if faults := NodeRelease(state).restore().faults:
         raise Failure(f"the last cluster's settings can't be restored: {listed(faults)}")
     dismiss_cleanup(state)
-    kept = [each for each in state.iterdir() if not each.name.startswith(_EARLIER)]
-    aside = state / f"{_EARLIER}{record.cluster_id}-{record.incarnation}"
+    kept = [each for each in state.iterdir() if not each.name.startswith(_SET_ASIDE_PREFIX)]
+    aside = state / f"{_SET_ASIDE_PREFIX}{record.cluster_id}-{record.incarnation}"
     aside.mkdir(exist_ok=True)
     # The record goes last, so that the next start finishes a move that was interrupted.
     for path in sorted(kept, key=lambda each: each.name == "member.json"):

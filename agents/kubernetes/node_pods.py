@@ -89,7 +89,7 @@ class NodePods:
         return self._live.get(uid) or self._ended.get(uid) or self._logged.get(uid)
 
     def version(self) -> int:
-        """A number that rises whenever `get` has something new to say."""
+        """A number that rises whenever the result of `get` may have changed."""
         return self._api_changes + self._log_changes
 
     @property
@@ -218,7 +218,7 @@ def _selector(api: "ApiClient") -> str:
 
 
 def _add(live: dict[str, PodRecord], pod: PodRecord) -> None:
-    """A pod that claims to mirror another pod's UID never takes its place."""
+    """Adds a pod, up to `PODS_MAX`. One that claims to mirror another's UID never replaces it."""
     known = live.get(pod.cgroup_uid)
     if (not pod.config_hash or known.config_hash) if known else len(live) < PODS_MAX:
         live[pod.cgroup_uid] = pod

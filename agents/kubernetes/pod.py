@@ -104,7 +104,7 @@ def _total(spec: Json, statuses: Json, amount: Callable[[Json, Json], float]) ->
 
 
 def _request(spec: Json, status: Json) -> float:
-    """The status comes first, since a resize in the spec may never be granted."""
+    """A request in millicores. The status wins, as a resize in the spec may never be granted."""
     granted = max(_cpu(status, "allocatedResources"), _cpu(status, "resources", "requests"))
     asked = _cpu(spec, "resources", "requests")
     return granted or asked if asked else 0

@@ -1,6 +1,6 @@
 """Reads the memory of the cgroups whose classes have a limit, and keeps their limits up to date.
 
-The work follows the cgroups that are busy. One that has used no CPU isn't read, except in rotation,
+Its cost follows the number of busy cgroups. One that has used no CPU is read only in rotation,
 and limits are planned again only for the classes in which something has changed.
 """
 
@@ -56,8 +56,8 @@ ClassCgroups = Mapping[str, tuple[str, CgroupHandle]]
 
 
 @dataclass(slots=True, eq=False)
-class _Guarded:
-    """What the guard remembers of one cgroup."""
+class _GuardedCgroup:
+    """One cgroup under `node_memory_max`: its class, its limits and its last reading."""
 
     service_class: str
     handle: CgroupHandle
@@ -95,8 +95,8 @@ class MemoryGuard:
         self._writer = MemoryWriter(self._store, systemd, log_cgroup_error)
         self._policy: Policy | None = None
         self._cgroups: ClassCgroups = {}
-        self._guarded: dict[str, _Guarded] = {}
-        self._sharing: dict[str, list[_Guarded]] = {}
+        self._guarded: dict[str, _GuardedCgroup] = {}
+        self._sharing: dict[str, list[_GuardedCgroup]] = {}
         """The cgroups beneath each topmost class that has a limit. They are planned together."""
         self._unplanned: set[str] = set()
         self._unread: set[str] = set()
@@ -162,7 +162,7 @@ class MemoryGuard:
                 self._read(self._guarded[path], in_full=path in due)
         self._unread = set()
 
-    def _observe(self, groups: Iterable[list[_Guarded]]) -> list[OverMemoryLimit]:
+    def _observe(self, groups: Iterable[list[_GuardedCgroup]]) -> list[OverMemoryLimit]:
         self._write({})
         self._unplanned.clear()
         return [
@@ -173,7 +173,7 @@ class MemoryGuard:
         ]
 
     def _has_reloaded(self) -> bool:
-        """A reload may not have ended when it is first seen, so this holds for two passes."""
+        """Whether systemd has just reloaded. True for two passes, as a reload takes time."""
         if self._reloaded_at != (reloaded_at := self._systemd.reloaded_at()):
             self._reloaded_at, self._rereads = reloaded_at, 2
         self._rereads -= 1
@@ -188,7 +188,7 @@ class MemoryGuard:
             if known and is_same and policy is self._policy:
                 self._guarded[path] = before.pop(path)
             elif limits := self.limits_on(policy, name):
-                added = self._guarded[path] = _Guarded(name, handle, limits, limits[0])
+                added = self._guarded[path] = _GuardedCgroup(name, handle, limits, limits[0])
                 if known and known.handle == handle:
                     added.kills, known.kills = known.kills, None
                 new.add(path)
@@ -202,7 +202,7 @@ class MemoryGuard:
         self._policy, self._cgroups, self._sharing = policy, cgroups, dict(sharing)
         return new
 
-    def _read(self, guarded: _Guarded, *, in_full: bool) -> None:
+    def _read(self, guarded: _GuardedCgroup, *, in_full: bool) -> None:
         handle, before = guarded.handle, guarded.reading
         cgroup, top = handle.cgroup, guarded.limits[-1].service_class
         if in_full:
@@ -223,15 +223,15 @@ class MemoryGuard:
         if reading.held >> 20 != before.held >> 20 or reading.needed >> 20 != before.needed >> 20:
             self._unplanned.add(top)
         if guarded.in_force:
-            self._count_kills_of(guarded)
+            self._start_counting(guarded)
         if not guarded.is_half_full:
             guarded.largest, guarded.looked_at_held = None, 0
         elif abs(reading.held - guarded.looked_at_held) > LOOK_AGAIN_PART * reading.held:
             guarded.largest = largest_process(cgroup, self._proc)
             guarded.looked_at_held = reading.held
 
-    def _enforce(self, groups: Iterable[list[_Guarded]], busy: Set[str]) -> None:
-        sizes: dict[_Guarded, int | None] = {}
+    def _enforce(self, groups: Iterable[list[_GuardedCgroup]], busy: Set[str]) -> None:
+        sizes: dict[_GuardedCgroup, int | None] = {}
         idle_writes, unfinished = 0, set()
         for group in groups:
             top = group[0].limits[-1].service_class
@@ -257,7 +257,7 @@ class MemoryGuard:
         self._write(sizes)
         self._unplanned = unfinished
 
-    def _lowered(self, guarded: _Guarded, size: int) -> int | None:
+    def _lowered(self, guarded: _GuardedCgroup, size: int) -> int | None:
         """The nearest limit that is safe now. None if the cgroup can't have one."""
         cgroup = guarded.handle.cgroup
         if not has_limit_file(cgroup.version, cgroup.cpu, "memory"):
@@ -277,7 +277,7 @@ class MemoryGuard:
             return None
         return size if size < (guarded.in_force or guarded.original or math.inf) else None
 
-    def _write(self, sizes: Mapping[_Guarded, int | None]) -> None:
+    def _write(self, sizes: Mapping[_GuardedCgroup, int | None]) -> None:
         """Sets these limits, where None is the original, and puts back those no longer needed."""
         by_handle = {each.handle: size for each, size in sizes.items() if size}
         if not (by_handle or (self._has_leftovers and self._store.originals)):
@@ -291,7 +291,7 @@ class MemoryGuard:
                 guarded = self._guarded[handle.path]
                 guarded.in_force = by_handle[handle]
                 with contextlib.suppress(OSError):
-                    self._count_kills_of(guarded)
+                    self._start_counting(guarded)
             kept = set(self._guarded) if self._is_enforcing else set()
             for each in (each for each, size in sizes.items() if size is None):
                 kept.discard(each.handle.path)
@@ -300,8 +300,11 @@ class MemoryGuard:
             self._writer.restore_all_but(kept)
             self._has_leftovers = any(path not in kept for path, _ in self._store.originals)
 
-    def _count_kills_of(self, guarded: _Guarded) -> None:
-        """On v1 a counter keeps a file open. When those run short, the emptiest cgroup yields."""
+    def _start_counting(self, guarded: _GuardedCgroup) -> None:
+        """Starts a `KillCounter` for a cgroup that has none.
+
+        On v1 each keeps a file open. When those run short, the emptiest cgroup loses its counter.
+        """
         if guarded.kills:
             return
         if guarded.handle.cgroup.version == 1 and len(self._guarded) > self._counters_max:
@@ -311,7 +314,7 @@ class MemoryGuard:
         guarded.kills = KillCounter(guarded.handle.cgroup)
 
     def _count_kills(self) -> list[KilledForMemory]:
-        """Cgroups are asked only when the machine has had a kill, and once more after that."""
+        """The new OOM kills. Cgroups are read only for two passes after the machine has one."""
         before, self._machine_kills = self._machine_kills, machine_kills(self._proc)
         total, had_kills = self._machine_kills - before, self._had_kills
         self._had_kills = total > 0
@@ -328,7 +331,7 @@ class MemoryGuard:
         return events + [_killed(each, 1) for each in vanished if each.is_half_full][:unexplained]
 
 
-def _killed(guarded: _Guarded, count: int) -> KilledForMemory:
+def _killed(guarded: _GuardedCgroup, count: int) -> KilledForMemory:
     largest, guarded.largest = guarded.largest, None
     login = _LOGIN.fullmatch(guarded.handle.path)
     event = KilledForMemory(guarded.service_class, count, guarded.cause.size)

@@ -1,4 +1,4 @@
-"""Counts the processes that the kernel kills at a cgroup's own limit, and names them if it can.
+"""Counts the OOM kills at a cgroup's own limit, and names the victims if it can.
 
 Kills at another limit don't count: at a lease's own, or when the whole machine runs out. The
 kernel names its victim only in its log, which the agent may not read. But it takes the largest
@@ -29,7 +29,7 @@ class KillCounter:
     """Counts one cgroup's kills, from the moment that it is created."""
 
     def __init__(self, cgroup: Cgroup) -> None:
-        self._cgroup, self._alarm = cgroup, -1
+        self._cgroup, self._eventfd = cgroup, -1
         self._reached = self._kills = self._unexplained = 0
         if cgroup.version == 2:
             self._reached, self._kills = self._read_v2()
@@ -43,7 +43,7 @@ class KillCounter:
             self._reached, self._kills = self._read_v2()
             reached, kills = self._reached - before[0], self._kills - before[1]
         else:
-            reached, kills = self._read_alarm(), machine_kills
+            reached, kills = self._read_oom_events(), machine_kills
         # The kernel reports that the limit is reached a moment before it kills.
         recent = reached + self._unexplained
         if self._cgroup.version == 1:
@@ -52,9 +52,9 @@ class KillCounter:
         return kills if recent else 0
 
     def close(self) -> None:
-        if self._alarm >= 0:
-            os.close(self._alarm)
-        self._alarm = -1
+        if self._eventfd >= 0:
+            os.close(self._eventfd)
+        self._eventfd = -1
 
     def _read_v2(self) -> tuple[int, int]:
         events = own = counters_in(f"{self._cgroup.cpu}/memory.events")
@@ -63,29 +63,33 @@ class KillCounter:
         return own["oom"], events["oom_kill"]
 
     def _listen_v1(self) -> None:
-        """v1 counts a kill only in the victim's own cgroup, which often ends with the victim."""
-        self._alarm = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        """Registers an eventfd for OOM notifications.
+
+        v1 counts a kill only in the victim's own cgroup, which often ends with the victim.
+        """
+        self._eventfd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         try:
             with Path(self._cgroup.cpu, "memory.oom_control").open("rb") as control:
                 write(
-                    f"{self._cgroup.cpu}/cgroup.event_control", f"{self._alarm} {control.fileno()}"
+                    f"{self._cgroup.cpu}/cgroup.event_control",
+                    f"{self._eventfd} {control.fileno()}",
                 )
         except OSError:
             self.close()
             raise
 
-    def _read_alarm(self) -> int:
-        """It also rings for a limit above the cgroup, and when the cgroup is removed."""
+    def _read_oom_events(self) -> int:
+        """The OOM events at this limit. The eventfd also fires for a parent's, and at removal."""
         folder = self._cgroup.cpu
         try:
-            rings = os.eventfd_read(self._alarm)
+            events = os.eventfd_read(self._eventfd)
         except BlockingIOError:
             read_usage(self._cgroup)  # It raises if the cgroup has gone.
             return 0
         peaks = [int(read(f"{folder}/memory.max_usage_in_bytes"))]
         with contextlib.suppress(FileNotFoundError):
             peaks.append(int(read(f"{folder}/memory.memsw.max_usage_in_bytes")))
-        return rings if max(peaks) >= 0.9 * int(read(f"{folder}/memory.limit_in_bytes")) else 0
+        return events if max(peaks) >= 0.9 * int(read(f"{folder}/memory.limit_in_bytes")) else 0
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,4 +1,4 @@
-"""Runs the memory guard beside an enforcer: finds its cgroups, and admits the callers of `exec`."""
+"""Connects the memory guard to an enforcer: finds the cgroups to limit, and checks `exec`."""
 
 import contextlib
 import os

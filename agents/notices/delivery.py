@@ -39,7 +39,7 @@ QUEUED_MAX = 2000
 RETRY_PAUSES_S = 10.0, 60.0, 300.0, 900.0, 2400.0
 """After each failure of one notice. They add up to about an hour."""
 COMMAND_USER = "nobody"
-"""The policy names the command, and the operator key must not give root on every node."""
+"""Who runs the policy's command by default. The operator key must not give root on every node."""
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 
@@ -53,7 +53,7 @@ class _Queued:
 
     @property
     def subject(self) -> tuple[object, ...]:
-        """What a later notice has in common with one that it makes out of date.
+        """The key by which a later notice supersedes an earlier one.
 
         A max and past use begin the same kind of episode, and the root may know a uid only later.
         """
@@ -174,7 +174,7 @@ async def _with_name_and_uid(notice: Notice) -> Notice:
 
 
 def _is_for(notice: Notice, uid: int) -> bool:
-    """Goes by name where both are known, since one id may be two users' on two machines."""
+    """Whether a notice is for this uid. Names decide if known, as uids differ between machines."""
     owner = directory.owner(uid)
     name = plain_name(owner.user.name) if owner else ""
     return name == notice.user if name and notice.user else uid == notice.uid

@@ -27,7 +27,7 @@ def find_sendmail() -> str | None:
 
 
 def address_of(template: str, notice: Notice) -> str:
-    """Raises `Failure` unless the user's name makes exactly one address, and no option or pipe."""
+    """The address for a notice. Raises `Failure` if the user's name can't safely be part of one."""
     if USER not in template:
         return template
     if not notice.user:

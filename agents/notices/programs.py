@@ -56,7 +56,7 @@ async def run_program(command: Sequence[str], stdin: bytes, user: str | None = N
 async def _run(
     command: Sequence[str], stdin: bytes, stderr: bytearray, options: dict[str, Any]
 ) -> int:
-    """Waits for the program alone, since a mailer may leave a child to finish the delivery."""
+    """Returns the exit status. Children aren't waited for, as a mailer's may finish delivery."""
     process = await trio.lowlevel.open_process(
         command,
         stdin=subprocess.PIPE,

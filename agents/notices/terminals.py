@@ -1,4 +1,4 @@
-"""Writes to users' terminals, with the manners of write(1).
+"""Writes to users' terminals, as write(1) does.
 
 A terminal is a user's if they own its device. That needs no utmp, which newer systems lack.
 """
@@ -34,7 +34,7 @@ def terminals_by_owner(folder: Path) -> dict[int, list[Path]]:
 
 
 def write_to(terminal: Path, uid: int, heading: str, text: str) -> None:
-    """Never waits. A terminal that is stopped or full misses the message, or the end of it."""
+    """Writes without blocking. A terminal that is stopped or full misses all or part of it."""
     paragraphs = plain_text(heading), plain_text(text)
     lines = [n for p in paragraphs for n in textwrap.wrap(p, _COLUMNS, break_on_hyphens=False)]
     try:

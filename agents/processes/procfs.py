@@ -83,9 +83,9 @@ def ticks_between(
     }
     reaped = {pid: each.reaped for pid, each in after.items()}
     for pid, each in before.items():
-        heir: int | None = pid if pid in survivors else _heir(pid, before, survivors)
-        if heir is not None:
-            reaped[heir] -= each.reaped if heir == pid else each.own + each.reaped
+        ancestor: int | None = pid if pid in survivors else _living_ancestor(pid, before, survivors)
+        if ancestor is not None:
+            reaped[ancestor] -= each.reaped if ancestor == pid else each.own + each.reaped
     ticks = {}
     for pid, each in after.items():
         ticks[pid] = max(0, each.own - (before[pid].own if pid in survivors else 0))
@@ -95,7 +95,9 @@ def ticks_between(
     return ticks
 
 
-def _heir(pid: int, times: Mapping[int, ProcessTimes], survivors: set[int]) -> int | None:
+def _living_ancestor(
+    pid: int, times: Mapping[int, ProcessTimes], survivors: set[int]
+) -> int | None:
     """The nearest ancestor that is still there."""
     for _ in times:  # Reused pids could make a circle.
         if (pid := times[pid].parent) in survivors:
@@ -142,8 +144,8 @@ class HidepidOptions:
         return not self.is_on or viewer.uid == 0 or self.exempt_gid in viewer.gids
 
 
-def read_hiding(proc: Path) -> HidepidOptions:
-    """systemd mounts a new /proc for a sandboxed unit, so init's is the one that users have."""
+def read_hidepid(proc: Path) -> HidepidOptions:
+    """The options of the /proc that users see. That is init's, as a sandboxed unit has its own."""
     for process in ("1", "self"):
         try:
             options = dict(_proc_options(proc / process))

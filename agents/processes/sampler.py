@@ -31,7 +31,7 @@ WINDOW_S_MAX = 10.0
 TTL_S_MIN = 0.9
 """Under the second for which `top` waits, so that each refresh is new."""
 TTL_PER_COST = 20
-"""However many callers there are, sampling then takes a twentieth of a core."""
+"""A sample is reused for this many times its CPU time, so sampling takes at most 5% of a core."""
 NAMES_S = 1.0
 """How long a sample waits for the directory to name users who are new to it."""
 _PROC = Path("/proc")
@@ -51,7 +51,7 @@ class _Sample:
     """The processes of each user and class, and who may see them."""
 
     processes: Mapping[tuple[int | None, str | None], list[_Process]]
-    hiding: HidepidOptions
+    hidepid: HidepidOptions
 
 
 @dataclass(eq=False)
@@ -71,7 +71,7 @@ class ProcessSampler:
         self._sample = _Sample({}, HidepidOptions())
 
     async def answer(self, text: str) -> NodeReply:
-        """Any local user can send a query with no text, so that is answered as for a stranger."""
+        """Answers a `ProcessQuery`. Any user can send an empty one, so that has no privileges."""
         query = users.QUERIES.validate_json(text) if text else ProcessQuery()
         async with self._lock:
             if time.monotonic() >= self._expires_at:
@@ -109,12 +109,12 @@ class ProcessSampler:
                     self._on_host.add(identity)
                 process = _Process(ticks[pid] / cpu_ticks, status, pid, self._times[pid].command)
                 processes[status.uid, name].append(process)
-        self._sample = _Sample(processes, procfs.read_hiding(self._proc))
+        self._sample = _Sample(processes, procfs.read_hidepid(self._proc))
         cost_s = time.thread_time() - began_s
         self._expires_at = time.monotonic() + max(TTL_S_MIN, TTL_PER_COST * cost_s)
 
     def _own_pids(self, classes: Mapping[int, object]) -> set[int]:
-        """An agent that has only a part of its machine leaves the rest to the agents beside it."""
+        """The processes to report: all, or only its own if the agent has a part of the machine."""
         options, pids = self._options, set(self._times)
         if not (options.adopt_under or options.no_adopt or options.cpus or options.pinned):
             return pids
@@ -138,7 +138,7 @@ class ProcessSampler:
 def _sum_up(uid: int | None, name: str | None, sample: _Sample, viewer: Viewer) -> UserWork:
     processes = sample.processes[uid, name]
     shown = processes
-    if not sample.hiding.shows_all_to(viewer):
+    if not sample.hidepid.shows_all_to(viewer):
         own = (viewer.uid, viewer.gids[0]) if viewer.gids else ()
         shown = [each for each in processes if each.status.tracer == own]
     busiest = heapq.nlargest(

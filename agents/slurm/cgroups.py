@@ -25,14 +25,14 @@ _PROC = Path("/proc")
 
 
 @dataclass(slots=True)
-class _Seen:
-    """What a job's cgroup has shown."""
+class _JobCgroup:
+    """What has been read from one job's cgroup, and in how many scans."""
 
     inode: int
     key: str
     """The job's number, or its SLUID for as long as the number isn't known."""
     uid: int | None
-    looks: int = 0
+    scans: int = 0
 
 
 def _inode_of(cgroup: Cgroup) -> int:
@@ -50,7 +50,7 @@ class JobCgroups:
         self, policy: Policy, slurm: SlurmJobCache = controller, proc: Path = _PROC
     ) -> None:
         self._controller, self._proc = slurm, proc
-        self._seen: dict[str, _Seen] = {}
+        self._seen: dict[str, _JobCgroup] = {}
         self._needs_controller = any(ACCOUNT in name for name in policy.tables) or any(
             kind in ("slurm_accounts", "slurm_partitions") and set(globs) != {"*"}
             for each in policy.tables.values()
@@ -70,9 +70,9 @@ class JobCgroups:
         self._controller.ask_now()
 
     def describe(self, path: str, cgroup: Cgroup | None) -> CgroupTree:
-        seen = self._look_at(path, cgroup)
+        seen = self._read_job(path, cgroup)
         is_settled = "/uid_" in path and seen.uid is not None and not self._needs_controller
-        is_early = cgroup and not seen.key.isdigit() and seen.looks < 3  # Its step is starting.
+        is_early = cgroup and not seen.key.isdigit() and seen.scans < 3  # Its step is starting.
         record = None if is_settled or is_early else self._controller.job(seen.key)
         if not (record or self._needs_controller):
             if seen.uid is None and cgroup:
@@ -89,7 +89,7 @@ class JobCgroups:
             path, (), owner, pending_uid=pending_uid, workload=job, is_pending=not owner
         )
 
-    def _look_at(self, path: str, cgroup: Cgroup | None) -> _Seen:
+    def _read_job(self, path: str, cgroup: Cgroup | None) -> _JobCgroup:
         seen, inode = self._seen.pop(path, None), _inode_of(cgroup) if cgroup else 0
         if seen and inode and seen.inode not in (0, inode):
             self._controller.forget(seen.key)
@@ -97,8 +97,8 @@ class JobCgroups:
         if not seen:
             found = _JOB.search(path)
             assert found
-            seen = _Seen(inode, found["key"], int(found["uid"]) if found["uid"] else None)
-        self._seen[path], seen.inode, seen.looks = seen, inode or seen.inode, seen.looks + 1
+            seen = _JobCgroup(inode, found["key"], int(found["uid"]) if found["uid"] else None)
+        self._seen[path], seen.inode, seen.scans = seen, inode or seen.inode, seen.scans + 1
         if len(self._seen) > JOBS_MAX:
             del self._seen[next(iter(self._seen))]
         if cgroup and not seen.key.isdigit():

@@ -20,13 +20,13 @@ from typing import NamedTuple
 from rackbank.common.errors import Failure
 
 JOBS_MAX = 20_000
-"""With more, the job that was wanted longest ago is forgotten."""
+"""The size of the cache. The least recently used job is evicted."""
 QUERY_S = 0.25
-"""The least time between two questions about one job each, which cost the controller little."""
+"""The least time between two queries about one job each, which cost the controller little."""
 LISTING_S = 30.0
 """The least time between two listings, for each of which the controller sends its whole queue."""
 SINGLE_JOBS_MAX = 32
-"""If more jobs than this wait, one listing takes the place of a question for each."""
+"""If more jobs than this wait, one listing takes the place of a query for each."""
 RETRY_S_MAX = 300.0
 """After a failure, or for a job that Slurm doesn't know, the wait doubles up to this."""
 TIMEOUT_S = 30.0
@@ -34,7 +34,7 @@ _USUAL_FOLDERS = "/usr/bin:/usr/local/bin:/opt/slurm/bin:/cm/shared/apps/slurm/c
 
 
 class ListedJob(NamedTuple):
-    """The controller's word on one job."""
+    """One job, as `squeue` lists it."""
 
     id: str
     uid: int
@@ -107,8 +107,9 @@ class SlurmJobCache:
         self._lock, self.is_asking = threading.Lock(), False
         self._listing_at, self._pause_s = 0.0, QUERY_S
         self.version = 0
-        self._told = self.problem = ""
-        """Why the last question failed, if it did."""
+        self.problem = ""
+        """Why the last query failed, if it did."""
+        self._reported = ""
 
     def job(self, key: str) -> ListedJob | None:
         """A job by number or by SLUID, or None until Slurm has answered. Asks if that is due."""
@@ -128,25 +129,25 @@ class SlurmJobCache:
         with self._lock:
             wanted = [key for key, each in self._entries.items() if each.is_wanted]
         if wanted and not self.problem:
-            self._put(wanted)
+            self._query(wanted)
 
-    def news(self) -> str:
+    def new_problem(self) -> str:
         """`problem`, if it has changed since the last call."""
-        told, self._told = self._told, self.problem
-        return self._told if self._told != told else ""
+        before, self._reported = self._reported, self.problem
+        return self._reported if self._reported != before else ""
 
     def forget(self, key: str) -> None:
-        """For a job that has been requeued, since it may have been changed while it waited."""
+        """Drops a job that has been requeued, since it may have been changed while it waited."""
         with self._lock:
             self._entries.pop(key, None)
 
     def _work(self) -> None:
-        while (keys := self._next_question()) is not None:
+        while (keys := self._next_query()) is not None:
             if keys:
-                self._put(keys)
+                self._query(keys)
             self._sleep(self._pause_s * random.uniform(1.0, 1.2))  # Nodes fall out of step.
 
-    def _next_question(self) -> list[str] | None:
+    def _next_query(self) -> list[str] | None:
         """The jobs to ask about now, or None if none is wanted."""
         with self._lock:
             wanted = [key for key, each in self._entries.items() if each.is_wanted]
@@ -157,7 +158,7 @@ class SlurmJobCache:
                 return wanted
             return numbers[:1] if wanted else None
 
-    def _put(self, keys: list[str]) -> None:
+    def _query(self, keys: list[str]) -> None:
         try:
             found, problem = self._ask(keys), ""
         except Failure as error:

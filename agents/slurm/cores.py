@@ -23,15 +23,15 @@ def cores_by_job(
     return {p: cores for p in jobs if p in handles and (cores := _cores(handles[p].cgroup))}
 
 
-def alone(cores: Mapping[str, frozenset[int]]) -> set[str]:
+def exclusive_jobs(cores: Mapping[str, frozenset[int]]) -> set[str]:
     """The jobs that share no CPU with another."""
     jobs_on = Counter(cpu for cpus in cores.values() for cpu in cpus)
     return {path for path, cpus in cores.items() if all(jobs_on[cpu] == 1 for cpu in cpus)}
 
 
-def nothing_to_decide(cores: Mapping[str, frozenset[int]]) -> str | None:
-    """A sentence, if there are jobs and each has cores to itself."""
-    if not cores or len(alone(cores)) < len(cores):
+def exclusive_cores_warning(cores: Mapping[str, frozenset[int]]) -> str | None:
+    """A warning that shares do nothing, if there are jobs and each has cores to itself."""
+    if not cores or len(exclusive_jobs(cores)) < len(cores):
         return None
     return (
         "each Slurm job here has cores to itself, so shares have nothing to decide among them; "

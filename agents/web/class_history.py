@@ -57,7 +57,7 @@ class _Sums:
             sums[1] += due
 
     def encode(self) -> bytes:
-        """As one text and one array, so that finding a class needn't decode the others."""
+        """Packs the names as one text and the sums as one array, so reading one class is cheap."""
         names = sorted(sorted(self.classes, key=lambda n: -self.classes[n][0])[:CLASSES_MAX])
         values = array("f", [value for name in names for value in self.classes[name]])
         content = {"names": "\n".join(names), "values": queries.pack_series(values)}

@@ -1,4 +1,4 @@
-"""Bounds the `class` label of metrics, however many instances come and go.
+"""Bounds the cardinality of the metrics' `class` label, however many instances come and go.
 
 A class that the policy names always has its own series. So do the busiest instances. The others
 are summed under their template's name, such as `bio/{user}`, so every total stays right.
@@ -69,7 +69,11 @@ class UsageCounters:
     def read(
         self, by_class: Mapping[str, float], by_template: Mapping[str, float]
     ) -> dict[str, float]:
-        """`by_class` starts again when a class returns. `by_template` has those that left, too."""
+        """The counters' values by label, from the agent's totals in CPU-seconds.
+
+        A total in `by_class` restarts from zero when its class returns. `by_template` includes the
+        instances that have gone.
+        """
         labels = self._labels
         self._own = {name: self._own.get(name, 0.0) for name in labels.chosen}
         for name in self._own.keys() & by_class.keys():

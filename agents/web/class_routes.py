@@ -28,7 +28,7 @@ OWNER_KINDS = [each.strip("{}") for each in VARIABLES]
 
 
 class ClassRoutes:
-    """The table comes from the agent's latest sample, so viewers add no requests to the root."""
+    """The routes about classes. The table is from the agent's last sample, to spare the root."""
 
     def __init__(
         self,
@@ -53,7 +53,7 @@ class ClassRoutes:
         }
 
     async def backfill_when_charted(self) -> None:
-        """Only an agent whose charts someone looks at asks the nodes for their history."""
+        """Runs `backfill` after a chart has been requested, at most once in each pause."""
         while True:
             await self._charted.wait()
             with logging_faults():

@@ -40,12 +40,12 @@ def class_row(policy: Policy, figures: Json, capacity: float) -> Json:
 
 
 def _demand(figures: Json) -> float:
-    """The last period's, but no less than the averages beside it, which lag when demand falls."""
+    """The demand to show: the last period's, but at least the averaged due and usage."""
     return float(max(figures["demand"], figures["due"], figures["recent_usage"]))
 
 
 def _part_of_due(figures: Json) -> float | None:
-    """None for a class that wants too little to be judged, such as a shell that waits its turn."""
+    """Usage divided by due. None for a class that wants too little to judge, such as a shell."""
     usage, due = figures["recent_usage"], figures["due"]
     is_slight = figures["state"] == "ok" and usage < SHORT_PART[True] * due
     if not due or (is_slight and figures["demand"] - usage <= SLIGHT_CPUS):
@@ -55,7 +55,7 @@ def _part_of_due(figures: Json) -> float | None:
 
 
 def badness(figures: Json) -> tuple[int, float, str]:
-    """Sorts the worst first: a short class by the part that it gets, and others by their size.
+    """The sort key for worst first: a short class by the part that it gets, others by size.
 
     Only one digit of that counts, so that noise doesn't make rows change places.
     """
@@ -81,7 +81,7 @@ _SORT_KEYS: dict[str, SortKey] = {
 
 
 class ClassListing:
-    """One reply of `shares`. Only the rows that are shown are ever built."""
+    """One reply of `shares`, as a table to sort and filter. Rows are built only when shown."""
 
     def __init__(self, at: float, policy: Policy, shares: Json) -> None:
         self.at, self.shares, self._policy = at, shares, policy

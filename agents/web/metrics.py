@@ -160,7 +160,7 @@ def _is_leaf(policy: Policy, label: str) -> bool:
 
 
 def _states(shares: Json) -> Iterator[Metric]:
-    """The worst leaves are named here even if their other series are summed under a template."""
+    """The series of states. The worst leaves are named, even those summed under a template."""
     leaves = [each for each in shares["classes"] if each["leaf"]]
     counts = Counter(each["state"] for each in leaves)
     yield _per(
@@ -175,7 +175,7 @@ def _states(shares: Json) -> Iterator[Metric]:
 
 
 def _past_use(shares: Json, labels: ClassLabels) -> Iterator[Metric]:
-    """Neither figure can be summed, so only the classes with series of their own have them."""
+    """The series of past use. They can't be summed, so only labelled classes have them."""
     own = {e["name"]: e for e in shares["classes"] if labels.label_of(e["name"]) == e["name"]}
     if shares.get("has_half_life"):
         factors = {name: each["past_use_factor"] for name, each in own.items()}

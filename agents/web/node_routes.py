@@ -22,7 +22,7 @@ _NO_LOAD: Json = {"capacity": 0.0, "usage": 0.0, "demand": 0.0, "busiest": []}
 
 
 class NodeRoutes:
-    """All these routes share one walk of the tree, which alone knows of dead members."""
+    """The routes for the tree and the racks. They share one `status`, which lists dead members."""
 
     def __init__(self, call: LocalCaller, health: AgentHealth) -> None:
         self._call, self._member = call, health.member

@@ -33,13 +33,13 @@ _Result = TypeVar("_Result")
 
 TTL_S_MIN, TTL_S_MAX = 1.0, 60.0
 TTL_PER_COST = 100
-"""A response that is requested all the time then takes 1% of a core."""
+"""A response is cached for this many times its CPU time, and so takes at most 1% of a core."""
 SHARERS_MAX = 10
 """Up to this many different responses in one queue share that 1%."""
 SHARED_TTL_PER_COST = 300
 """The same for a `SharedResult`, of which a page may need several."""
 PAUSE_PER_COST = 4
-"""A queue that gets new requests all the time then takes a fifth of a core."""
+"""A queue pauses for this many times each response's CPU time, to take 20% of a core at most."""
 ENTRIES_MAX = 256
 BYTES_MAX = 32 * 1024 * 1024
 TIMEOUT_S = 15.0
@@ -72,7 +72,7 @@ class HttpRoute:
 
 @contextlib.contextmanager
 def logging_faults() -> Iterator[None]:
-    """For work in the background, which is tried again later, and must never end the agent."""
+    """Swallows the errors of background work, which is retried later. Bugs are logged."""
     try:
         yield
     except RackbankError:
@@ -88,7 +88,7 @@ def error_response(error: RackbankError) -> Response:
 
 
 class SharedResult(Generic[_Result]):
-    """A costly result from which several responses are made. It is kept as a response would be."""
+    """A cached result from which several responses are made, such as the list of members."""
 
     def __init__(self, compute: Callable[[], Awaitable[_Result]]) -> None:
         self._compute, self._lock = compute, trio.Lock()

@@ -139,7 +139,7 @@ class WorkRoutes:
         return {key: reply[key] for key in ("total", "is_partial", kind)} | {"offset": page.start}
 
     async def _fetch_job(self, job: str) -> list[Json]:
-        """The root knows why a job without a master waits, but only replicas know a new job."""
+        """One job by id: from the root, which knows why it waits, or if it is new from replicas."""
         if not (job.isascii() and job.isalnum() and len(job) <= 32):
             return []
         listed = await self._call("ListJobs", limit=1, search={"text": job, "count": ROWS_DEFAULT})

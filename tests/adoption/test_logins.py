@@ -80,7 +80,7 @@ def test_a_login_has_no_class_until_it_is_named_and_is_then_billed_in_full(node,
     node.brief("user.slice/user-2004.slice", 4)
     node.period(POLICY)
     assert (classes(node), node.billed) == ({"u/n2001"}, {"u/n2001": 3})
-    stored = {each.service_class for each in node.ledger.counters.totals.values()}
+    stored = {each.service_class for each in node.accounting.counters.totals.values()}
     assert stored == {"u/n2001", UNKNOWN, None}
     users.is_up.set()
     eventually(lambda: all(map(users.owner, (2002, 2003, 2004))))
@@ -131,8 +131,8 @@ def test_time_that_still_waits_for_a_name_when_the_agent_stops_is_unknown(node, 
     users.is_up.clear()
     node.kernel.run(log_in(node, 2001), 5)
     node.period(POLICY)
-    node.ledger.bill_held()
-    assert node.ledger.counters.billed_s == {UNKNOWN: 5}
+    node.accounting.bill_pending()
+    assert node.accounting.counters.billed_s == {UNKNOWN: 5}
 
 
 @pytest.mark.parametrize(
@@ -203,7 +203,7 @@ def test_only_logins_at_work_are_measured_and_none_leaves_a_file_open(node, user
 def test_an_idle_login_keeps_its_ceiling_until_the_policy_drops_it(node, users):
     def period(policy):
         ceilings = dict.fromkeys(names := measured(node), 0.5)
-        node.subtree.refresh(policy, node.ledger)
+        node.subtree.refresh(policy, node.accounting)
         controls = Controls(dict.fromkeys(names, 1.0), {}, ceilings)
         node.subtree.steer(controls, 1.0, node.subtree.work({}), exactly=False)
         return node.subtree.may_have_written()

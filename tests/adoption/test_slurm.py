@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from rackbank.agents.adoption import plan, scanner
-from rackbank.agents.slurm import cgroups, diagnosis
+from rackbank.agents.slurm import cgroups, doctor
 from rackbank.agents.slurm.controller import (
     LISTING_S,
     QUERY_S,
@@ -65,7 +65,7 @@ class SlurmNode(Node):
         )
         source = cgroups.JobCgroups
         monkeypatch.setattr(cgroups, "JobCgroups", lambda p: source(p, self.slurm.cache, self.proc))
-        monkeypatch.setattr(diagnosis, "JobCgroups", cgroups.JobCgroups)
+        monkeypatch.setattr(doctor, "JobCgroups", cgroups.JobCgroups)
         monkeypatch.setattr(cgroups, "uids_in", lambda c, _: self.kernel.uids.get(c.cpu[-5:]))
         monkeypatch.setattr(cgroups, "_inode_of", lambda c: self.kernel.inode(c.cpu))
         monkeypatch.setattr(cgroups, "directory", named)
@@ -91,7 +91,7 @@ class SlurmNode(Node):
 def node(tmp_path, monkeypatch):
     yield (node := SlurmNode(tmp_path, monkeypatch))
     node.slurm.may_answer.set()
-    if node.ledger:
+    if node.accounting:
         node.stop()
 
 
@@ -167,7 +167,7 @@ def test_a_job_that_cannot_be_named_says_why(node):
     node.start(BY_ACCOUNT)
     node.settle(BY_ACCOUNT)
     assert "Unable to contact" in node.unit(f"{SCOPE}/job_7").reason
-    finding, remedy = diagnosis.diagnose(CgroupMatcher(BY_ACCOUNT), node.subtree.scanner)
+    finding, remedy = doctor.check_jobs(CgroupMatcher(BY_ACCOUNT), node.subtree.scanner)
     assert "Unable to contact" in finding
     assert "squeue" in remedy
 
@@ -183,7 +183,7 @@ def test_the_plan_and_the_doctor_name_every_job_though_questions_are_spaced(node
     for number in node.slurm.jobs:
         node.create(f"{SCOPE}/job_{number}")
     units = plan.local_adoption_plan(BY_ACCOUNT, afresh())["units"]
-    _, remedy = diagnosis.diagnose(CgroupMatcher(BY_ACCOUNT), afresh())
+    _, remedy = doctor.check_jobs(CgroupMatcher(BY_ACCOUNT), afresh())
     has_ended.set()
     assert ([each["class"] for each in units].count("genes/ana"), remedy) == (12, None)
     assert len(node.slurm.asked) <= 4
@@ -214,7 +214,7 @@ def test_the_plan_and_the_doctor_say_when_jobs_have_cores_to_themselves(
     warnings = plan.local_adoption_plan(BY_USER, node.subtree.scanner)["warnings"]
     assert any("nothing to decide" in each for each in warnings) == is_said
     node.settle(BY_USER)
-    finding, remedy = diagnosis.diagnose(CgroupMatcher(BY_USER), node.subtree.scanner)
+    finding, remedy = doctor.check_jobs(CgroupMatcher(BY_USER), node.subtree.scanner)
     assert ("nothing to decide" in finding, remedy) == (is_said, None)
 
 

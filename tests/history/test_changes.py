@@ -12,8 +12,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from rackbank.agents.adoption import ledger, scanner
-from rackbank.agents.adoption.ledger import UsageLedger
+from rackbank.agents.adoption import accounting, scanner
+from rackbank.agents.adoption.accounting import CpuAccounting
 from rackbank.agents.adoption.subtree import AdoptedSubtree, NodeResources
 from rackbank.agents.adoption.systemd import Systemd
 from rackbank.agents.cgroups.cgroup import Cgroup
@@ -108,7 +108,7 @@ class Node:
         self.kernel, self._state = Kernel(folder), folder
         monkeypatch.setattr(os, "pread", pread)
         monkeypatch.setattr(scanner, "subfolders", self.kernel.subfolders)
-        monkeypatch.setattr(ledger, "inode_of", lambda cgroup: self.kernel.inode(cgroup.cpu))
+        monkeypatch.setattr(accounting, "inode_of", lambda cgroup: self.kernel.inode(cgroup.cpu))
         monkeypatch.setattr(
             scanner, "uids_in", lambda c: self.kernel.uids.get(c.cpu.split("/")[-1])
         )
@@ -116,7 +116,7 @@ class Node:
             owner=lambda uid, *_: Owner(Account(uid)), version=lambda: 0, is_awaited=lambda _: False
         )
         monkeypatch.setattr(scanner, "directory", at_once)
-        self.billed, self.ledger, self._saved = Counter(), None, None
+        self.billed, self.accounting, self._saved = Counter(), None, None
         for path in ("lab.slice", "lab.slice/lab-x.slice", "system.slice"):
             self.kernel.create(path)
 
@@ -125,24 +125,24 @@ class Node:
         found = scanner.CgroupScanner("/test", root, has_systemd=False)
         node = NodeResources(1.0, MeterContext(frozenset({0}), False), None)
         self.subtree = AdoptedSubtree(found, node, self._state, Systemd())
-        self.ledger = UsageLedger(found)
-        self.subtree.refresh(policy, self.ledger)
-        first = {"adopted": self.ledger.counters}
+        self.accounting = CpuAccounting(found)
+        self.subtree.refresh(policy, self.accounting)
+        first = {"adopted": self.accounting.counters}
         self.was_complete = is_complete(self._saved or {}, first)
         self.billed.update(used_between(self._saved or {}, first, down_s))
 
     def period(self, policy):
-        before = {"adopted": self.ledger.counters}
+        before = {"adopted": self.accounting.counters}
         self.subtree.measure()
-        self.subtree.refresh(policy, self.ledger)
-        self.subtree.count_usage(self.ledger)
-        self.billed.update(used_between(before, {"adopted": self.ledger.counters}))
+        self.subtree.refresh(policy, self.accounting)
+        self.subtree.count_usage(self.accounting)
+        self.billed.update(used_between(before, {"adopted": self.accounting.counters}))
 
     def stop(self):
-        self._saved = {"adopted": self.ledger.counters._replace(billed_s=None)}
-        self.ledger.watcher.close()
+        self._saved = {"adopted": self.accounting.counters._replace(billed_s=None)}
+        self.accounting.watcher.close()
         self.subtree.idle.close()
-        self.ledger = None
+        self.accounting = None
 
     def brief(self, path, seconds):
         self.kernel.create(path)
@@ -153,7 +153,7 @@ class Node:
 @pytest.fixture
 def node(tmp_path, monkeypatch):
     yield (node := Node(tmp_path, monkeypatch))
-    if node.ledger:
+    if node.accounting:
         node.stop()
 
 
@@ -287,18 +287,18 @@ def test_banking_is_told_once_of_time_that_no_meter_saw(node):
     node.kernel.create("lab.slice/a2.scope")
     node.kernel.run("lab.slice/a2.scope", 2)
     node.period(policy)
-    assert node.ledger.unmetered_s == {"lab/a": 1}
+    assert node.accounting.unmetered_s == {"lab/a": 1}
     node.kernel.run("lab.slice/a2.scope", 4)
     node.kernel.remove("lab.slice/a2.scope")
     node.period(policy)
-    assert node.ledger.unmetered_s == {"lab/a": 7}
+    assert node.accounting.unmetered_s == {"lab/a": 7}
 
 
 def test_hours_keep_the_class_and_the_fraction_that_work_had_when_it_ran(node):
     whole, split = POLICIES[LAB][0], POLICIES[SPLIT][0]
     node.kernel.create(unit := "lab.slice/b1.scope")
     node.start(whole)
-    enforcer = SimpleNamespace(counters=lambda: {"adopted": node.ledger.counters})
+    enforcer = SimpleNamespace(counters=lambda: {"adopted": node.accounting.counters})
     noting = recorder.UsageRecorder(MemberInfo("n1", "", "/", 4), enforcer, whole)
     for policy, seconds in ((whole, 4), (split, 1), (split, 2), (split, 0)):
         node.kernel.run(unit, seconds)

@@ -5,7 +5,7 @@ import contextlib
 import pytest
 
 from rackbank.agents.kubernetes import node_pods
-from rackbank.agents.kubernetes.checkup import check_api
+from rackbank.agents.kubernetes.doctor import check_api
 from rackbank.agents.kubernetes.node_pods import NodePods
 from rackbank.agents.kubernetes.pod import PodRecord
 from tests.kubernetes.api_server import MockApiServer, pod_object, wait_for

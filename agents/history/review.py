@@ -1,6 +1,6 @@
-"""A review of who stores whose hours, which has missing copies made again.
+"""A review: the anti-entropy pass that finds missing copies of nodes' hours, and makes them.
 
-A running node sends its own hours to its replica (`replication.py`). A review sees to the rest: it
+A running node sends its own hours to its replica (`replication.py`). A review does the rest: it
 moves that replica to another rack and off members that are leaving, keeps two copies of the hours
 of nodes that are gone, and records which nodes those were, so that lost hours show as gaps. The
 root reviews now and then, and `drain` and `members forget` have a member do it at once. Reviews may
@@ -43,7 +43,7 @@ class _Copy(NamedTuple):
 
 @dataclass(eq=False)
 class HoursReview:
-    """One review. `_gone` names the listed members that aren't expected back."""
+    """One pass over all members' copies. `_gone` names the members that aren't expected back."""
 
     _call: CallPeer
     _members: dict[str, Json]
@@ -51,8 +51,8 @@ class HoursReview:
     _gone: Collection[str]
 
     def __post_init__(self) -> None:
-        self._holdings: dict[str, Json] = {}
-        """By the name of each member that has answered. Those of release 0.5 don't."""
+        self._listings: dict[str, Json] = {}
+        """The replies to `ListVolumes`, by member. Members of release 0.5 don't answer."""
         self._copies: defaultdict[tuple[str, str], dict[str, _Copy]] = defaultdict(dict)
         """By node and volume, and then by member."""
         self._staying: dict[str, int] = {}
@@ -69,17 +69,17 @@ class HoursReview:
         alive = [name for name, each in members.items() if each["state"] not in GONE]
         async with trio.open_nursery() as nursery:
             for name in alive:
-                nursery.start_soon(self._take_stock, name)
+                nursery.start_soon(self._list_volumes, name)
         async with trio.open_nursery() as nursery:
             self._record_retired(nursery, forgotten)
             for (node, volume), copies in self._copies.items():
-                nursery.start_soon(self._keep_volume, node, volume, copies)
+                nursery.start_soon(self._repair_volume, node, volume, copies)
         async with trio.open_nursery() as nursery:
             self._place_replicas(nursery)
         stored = {node for node, _ in self._copies}
         nodes = (n for n in forgotten if n in members and not members[n]["manager_only"])
         lost = [name for name in nodes if name not in stored]
-        unasked = [name for name in alive if name not in self._holdings]
+        unasked = [name for name in alive if name not in self._listings]
         found = {"stored": sorted(stored.intersection(forgotten)), "lost": lost, "unasked": unasked}
         return found | {"uncopied": sorted(self._uncopied)}
 
@@ -89,9 +89,9 @@ class HoursReview:
             reply = await self._call(self._members[name]["address"], request, CALL_TIMEOUT_S)
         return json.loads(reply.json) if isinstance(reply, NodeReply) else None
 
-    async def _take_stock(self, name: str) -> None:
-        if found := await self._ask(name, queries.GetHoldings(self._since)):
-            self._holdings[name] = found
+    async def _list_volumes(self, name: str) -> None:
+        if found := await self._ask(name, queries.ListVolumes(self._since)):
+            self._listings[name] = found
             for node, volume, *facts in found["volumes"]:
                 self._copies[node, volume][name] = _Copy(*facts)
             if not self._members[name]["drained"]:
@@ -99,19 +99,19 @@ class HoursReview:
 
     def _place_replicas(self, nursery: trio.Nursery) -> None:
         """Gives each running node a replica that stays, in another rack if one has room."""
-        members, holdings = self._members, self._holdings
+        members, listings = self._members, self._listings
         named = {each["address"]: n for n, each in members.items() if each["state"] not in GONE}
-        replicas = {n: named.get(h["replica"]) for n, h in sorted(holdings.items()) if h["is_node"]}
+        replicas = {n: named.get(h["replica"]) for n, h in sorted(listings.items()) if h["is_node"]}
         load = Counter(replicas.values())
         with_room: defaultdict[str, list[str]] = defaultdict(list)
         for name in sorted(each for each in self._staying if load[each] < REPLICATED_NODES_MAX):
             with_room[members[name]["location"]].append(name)
         for node, replica in replicas.items():
-            rack, holder = members[node]["location"], members.get(replica or "")
-            copies = self._copies.get((node, holdings[node]["volume"]), {})
-            has_copy = replica in copies or replica not in holdings
-            is_kept = holder is not None and not holder["drained"] and has_copy
-            if is_kept and holder and holder["location"] != rack:
+            rack, current = members[node]["location"], members.get(replica or "")
+            copies = self._copies.get((node, listings[node]["volume"]), {})
+            has_copy = replica in copies or replica not in listings
+            is_kept = current is not None and not current["drained"] and has_copy
+            if is_kept and current and current["location"] != rack:
                 continue
             racks = [each for each, names in with_room.items() if names and each != rack]
             roomiest = max(racks, key=lambda each: len(with_room[each]), default=rack)
@@ -126,17 +126,17 @@ class HoursReview:
             move = queries.MoveReplica([members[name]["address"] for name in peers])
             nursery.start_soon(self._ask, node, move)
 
-    async def _keep_volume(self, node: str, volume: str, copies: dict[str, _Copy]) -> None:
+    async def _repair_volume(self, node: str, volume: str, copies: dict[str, _Copy]) -> None:
         owner = next((name for name, copy in copies.items() if copy.is_own), None)
         listed = self._members.get(node)
         if owner:
-            is_current = self._holdings[owner]["volume"] == volume
+            is_current = self._listings[owner]["volume"] == volume
             lacks_rows = any(copy.rows > copies[owner].rows for copy in copies.values())
             targets = [owner] if lacks_rows and not is_current else []
             await self._drop_spares(owner, volume, copies)
-        elif node in self._holdings and self._holdings[node]["is_node"]:
+        elif node in self._listings and self._listings[node]["is_node"]:
             targets = [node]  # It has lost its file.
-        elif listed and listed["state"] not in GONE and node not in self._holdings:
+        elif listed and listed["state"] not in GONE and node not in self._listings:
             targets = []
         else:
             is_expected = listed and listed["state"] in GONE and node not in self._gone
@@ -152,17 +152,17 @@ class HoursReview:
         """
         members, rows = self._members, self._staying
         tried = [name for name in copies if name in rows]
-        keepers = [name for name in tried if await self._copy(node, volume, copies, name)]
+        stored_on = [name for name in tried if await self._copy(node, volume, copies, name)]
         for _ in range(TRIES_PER_VOLUME):
-            if len(keepers) >= count or not (others := rows.keys() - tried):
+            if len(stored_on) >= count or not (others := rows.keys() - tried):
                 break
-            racks = {members[name]["location"] for name in keepers}
+            racks = {members[name]["location"] for name in stored_on}
             best = min(others, key=lambda n: (members[n]["location"] in racks, rows[n], n))
             rows[best] += max(copy.rows for copy in copies.values())
             tried.append(best)
             if await self._copy(node, volume, copies, best):
-                keepers.append(best)
-        if len(keepers) < min(count, len(rows)):
+                stored_on.append(best)
+        if len(stored_on) < min(count, len(rows)):
             self._uncopied.add(node)
 
     async def _copy(self, node: str, volume: str, copies: dict[str, _Copy], target: str) -> bool:
@@ -182,7 +182,7 @@ class HoursReview:
 
     async def _drop_spares(self, owner: str, volume: str, copies: dict[str, _Copy]) -> None:
         """Drops the copies that were made while a node was away, once its replica has as much."""
-        address = self._holdings[owner]["replica"]
+        address = self._listings[owner]["replica"]
         replica = next((n for n in copies if self._members[n]["address"] == address), None)
         if replica is None or replica not in self._staying:
             return
@@ -195,7 +195,7 @@ class HoursReview:
     def _record_retired(self, nursery: trio.Nursery, forgotten: Collection[str]) -> None:
         """Spreads the list of nodes that are gone, each with the span in which it may have run."""
         retired: dict[str, list[int]] = {}
-        for each in self._holdings.values():
+        for each in self._listings.values():
             queries.widen_spans(retired, each["retired"])
         stored: dict[str, list[int]] = {}
         for (node, _), copies in self._copies.items():
@@ -208,10 +208,10 @@ class HoursReview:
             if node in forgotten or node not in retired or retired[node][1] < last:
                 queries.widen_spans(retired, {node: [first, end]})
         retired = queries.latest_spans(retired, self._since)
-        keepers = sorted(self._staying, key=lambda n: zlib.crc32(n.encode()))[:RETIRED_LIST_COPIES]
-        for name, each in self._holdings.items():
-            frees = [n for n in each["wards"] if n in self._gone or n not in self._members]
-            if frees or (name in keepers and retired != each["retired"]):
+        targets = sorted(self._staying, key=lambda n: zlib.crc32(n.encode()))[:RETIRED_LIST_COPIES]
+        for name, each in self._listings.items():
+            gone = [n for n in each["wards"] if n in self._gone or n not in self._members]
+            if gone or (name in targets and retired != each["retired"]):
                 nursery.start_soon(
-                    self._ask, name, queries.NoteRetired(retired, frees, self._since)
+                    self._ask, name, queries.RecordRetired(retired, gone, self._since)
                 )

@@ -1,4 +1,4 @@
-"""The doctor's look at Kubernetes: can this node's pods be listed and watched?"""
+"""The check `kubernetes` of `rackbank doctor`: can this node's pods be listed and watched?"""
 
 import os
 from pathlib import Path

@@ -1,15 +1,18 @@
-"""Keeps count of each class's CPU time in the adopted subtree, as cgroups come, go and change.
+"""CPU accounting for bills: each class's time in the adopted subtree, as cgroups come and go.
 
 Weights go to the fewest units, but time is counted for every scanned cgroup. So a reading doesn't
 depend on how a policy groups them, and a parent's counter gives the time of children that have
 gone. `agents/cgroups/counters.py` has the arithmetic.
+
+A cgroup's class may depend on an answer that hasn't come yet, from the user directory, the API
+server or Slurm. Its time is then counted under a placeholder, and billed when the answer comes.
 """
 
 import contextlib
 import time
 from collections.abc import Mapping
 
-from rackbank.agents.adoption.scanner import CgroupHandle, CgroupScanner, inode_of, newcomer
+from rackbank.agents.adoption.scanner import CgroupHandle, CgroupScanner, inode_of, new_login_owner
 from rackbank.agents.adoption.watcher import CgroupWatcher
 from rackbank.agents.cgroups.counters import (
     NONE_IS_NEW,
@@ -31,15 +34,14 @@ READING_CPUS_MAX = 0.0015
 """While no cgroup comes, goes or changes, readings are spaced to take no more CPU than this."""
 READING_S_MAX = 10.0
 """However many cgroups there are, they are read this often."""
-HELD_S_MAX = 600.0
-"""A user's time waits this long for the directory to name them. It is then billed as unknown."""
-_HELD = "?"
-"""Begins the stand-in for the class of a cgroup whose user has yet to be named."""
+PENDING_S_MAX = 600.0
+"""Time stays under a placeholder for at most this long. It is then billed as unknown."""
+_PLACEHOLDER_PREFIX = "?"
 _WORKLOAD = -1
-"""In place of a uid, in the stand-in of a pod or a job."""
+"""In place of a uid, in the placeholder of a pod or a job."""
 
 
-class UsageLedger:
+class CpuAccounting:
     """Reads the counters of all scanned cgroups, and adds what they gained to their classes.
 
     `read` blocks. Other threads may look at `counters` and `unmetered_s`, which it replaces.
@@ -49,9 +51,9 @@ class UsageLedger:
         self._scanner, self.watcher = scanner, CgroupWatcher()
         self.counters = CpuCounters({}, NONE_IS_NEW, {})
         self._counters = self.counters
-        """The same, with stand-ins where `counters` has `UNKNOWN`."""
-        self._held: dict[str, tuple[float, float]] = {}
-        """By stand-in: since when it has held time, and how much."""
+        """The same, with placeholders where `counters` has `UNKNOWN`."""
+        self._pending: dict[str, tuple[float, float]] = {}
+        """By placeholder: when it first had time to bill, and the CPU-seconds so far."""
         self.unmetered_s: Mapping[str, float] = {}
         """By class, the time of ended cgroups that no unit's meter saw, since the start."""
         self._matcher: CgroupMatcher | None = None
@@ -77,7 +79,7 @@ class UsageLedger:
         before, began_s = self._counters, time.thread_time()
         # The first reading is needed under any policy, to close the previous agent's accounts.
         if self._matcher and not has_match_rules(matcher.policy):
-            self._forget()
+            self._reset()
             return
         reading = _Reading(self._scanner, handles, matcher.classes, before.totals)
         reading.add_tree(tree, matcher)
@@ -102,48 +104,49 @@ class UsageLedger:
         found += metered
         billed_s = dict(before.billed_s or {})
         for each in found:
-            if each.service_class and each.service_class.startswith(_HELD):
-                since, held_s = self._held.get(each.service_class, (time.monotonic(), 0.0))
-                self._held[each.service_class] = since, held_s + each.seconds
+            if each.service_class and each.service_class.startswith(_PLACEHOLDER_PREFIX):
+                since, pending_s = self._pending.get(each.service_class, (time.monotonic(), 0.0))
+                self._pending[each.service_class] = since, pending_s + each.seconds
             else:
                 _add(billed_s, each.service_class, each.seconds)
-        self._bill_named(matcher, billed_s)
+        self._bill_resolved(matcher, billed_s)
         self._matcher, self._tree, self._latest = matcher, tree, reading
         pause_s = (time.thread_time() - began_s) / READING_CPUS_MAX
         self._due_at = time.monotonic() + min(pause_s, READING_S_MAX)
         self._counters = after._replace(billed_s=billed_s)
-        unknown = {i: after.totals[i]._replace(service_class=UNKNOWN) for i in reading.held}
+        unknown = {i: after.totals[i]._replace(service_class=UNKNOWN) for i in reading.pending}
         self.counters = self._counters._replace(totals=after.totals | unknown)
 
-    def bill_held(self) -> None:
-        """Bills as unknown all the time that waits for a name, as when the agent stops."""
+    def bill_pending(self) -> None:
+        """Bills all placeholders' time as unknown, as when the agent stops."""
         billed_s = dict(self.counters.billed_s or {})
-        while self._held:
-            _add(billed_s, UNKNOWN, self._held.popitem()[1][1])
+        while self._pending:
+            _add(billed_s, UNKNOWN, self._pending.popitem()[1][1])
         self._counters = self._counters._replace(billed_s=billed_s)
         self.counters = self.counters._replace(billed_s=billed_s)
 
-    def _bill_named(self, matcher: CgroupMatcher, billed_s: dict[str, float]) -> None:
-        """Bills the held time of the users whom the directory has now named."""
-        for stand_in, (since, held_s) in list(self._held.items()):
-            uid, _, path = stand_in.removeprefix(_HELD).replace("\0", "/").partition(" ")
-            is_named, name = self._named_class(matcher, path, int(uid))
-            if is_named or time.monotonic() - since > HELD_S_MAX:
-                del self._held[stand_in]
-                _add(billed_s, name if is_named else UNKNOWN, held_s)
+    def _bill_resolved(self, matcher: CgroupMatcher, billed_s: dict[str, float]) -> None:
+        """Bills the time of each placeholder whose class is now known, or that has timed out."""
+        for placeholder, (since, pending_s) in list(self._pending.items()):
+            text = placeholder.removeprefix(_PLACEHOLDER_PREFIX)
+            uid, _, path = text.replace("\0", "/").partition(" ")
+            is_known, name = self._resolve(matcher, path, int(uid))
+            if is_known or time.monotonic() - since > PENDING_S_MAX:
+                del self._pending[placeholder]
+                _add(billed_s, name if is_known else UNKNOWN, pending_s)
 
-    def _named_class(self, matcher: CgroupMatcher, path: str, uid: int) -> tuple[bool, str | None]:
-        """Whether a held cgroup's owner is known by now, and if so its class."""
+    def _resolve(self, matcher: CgroupMatcher, path: str, uid: int) -> tuple[bool, str | None]:
+        """Whether a pending cgroup's owner is known by now, and if so its class."""
         if uid != _WORKLOAD:
-            owner = newcomer(uid)
+            owner = new_login_owner(uid)
             return owner is not None, matcher.class_of(path, owner) if owner else None
         source = self._scanner.source_of(path)
         if source is None or (found := source.describe(path, None)).is_pending:
             return False, None
         return True, matcher.class_of_workload(found)
 
-    def _forget(self) -> None:
-        self.bill_held()
+    def _reset(self) -> None:
+        self.bill_pending()
         self.watcher.watch({})
         self.watcher.created()
         self._before_meter, self._tree = {}, None
@@ -177,7 +180,10 @@ class UsageLedger:
         seen.setdefault(parent, set()).add(found)
 
     def _backdated(self, before: CpuCounters, reading: "_Reading") -> CpuCounters:
-        """A service starts as root or empty. Once it has a user, the time since then is theirs."""
+        """`before`, with each cgroup whose user has just become known moved to that user's class.
+
+        A service starts as root or empty, so the time since the last reading is that user's too.
+        """
         totals = dict(before.totals)
         latest = self._latest
         for inode in (reading.with_user - latest.with_user | latest.ownerless) & totals.keys():
@@ -192,7 +198,11 @@ class UsageLedger:
         after: CpuCounters,
         metered_s: Mapping[int, float],
     ) -> None:
-        """Time waits for its cgroup to end, or each new unit would begin with a false peak."""
+        """Adds to `unmetered_s` what ended cgroups used outside their meters' readings.
+
+        A cgroup's time from before its meter is added only when it ends, or each new unit would
+        begin with a false peak.
+        """
         unmetered_s = dict(self.unmetered_s)
         for each in found:
             inode = each.inode
@@ -211,7 +221,7 @@ class UsageLedger:
 
 
 class _Reading:
-    """One pass over the counters. A parent is read first, so its rest is never too large."""
+    """One pass over the counters. A parent is read first, so its residual is never too large."""
 
     def __init__(
         self,
@@ -230,8 +240,8 @@ class _Reading:
         self.with_user: set[int] = set()
         self.ownerless: set[int] = set()
         """The cgroups in which no process has been seen yet."""
-        self.held: set[int] = set()
-        """The cgroups that have a stand-in for a class."""
+        self.pending: set[int] = set()
+        """The cgroups that have a placeholder for a class."""
         self._with_children: set[int] = set()
 
     def add_tree(self, tree: CgroupTree, matcher: CgroupMatcher) -> None:
@@ -241,9 +251,9 @@ class _Reading:
         self._visit(tree, matcher, 0, is_idle=False)
 
     def class_of(self, path: str) -> str | None:
-        """The class of a cgroup's own processes, or the stand-in for it."""
+        """The class of a cgroup's own processes, or the placeholder for it."""
         inode = self.inodes.get(path, 0)
-        return self.totals[inode].service_class if inode in self.held else self.classes.get(path)
+        return self.totals[inode].service_class if inode in self.pending else self.classes.get(path)
 
     def add_late(self, path: str, parent: int, matcher: CgroupMatcher) -> None:
         """Adds a cgroup that was created after the scan, if it is still there."""
@@ -254,8 +264,8 @@ class _Reading:
             inode, total_s = inode_of(cgroup), cgroup.usage_s()
             found = _class_by_name(self._scanner, matcher, path, None)
             self.ownerless.add(inode)
-            if found and found.startswith(_HELD):
-                self.held.add(inode)
+            if found and found.startswith(_PLACEHOLDER_PREFIX):
+                self.pending.add(inode)
             parent = parent if parent in self.totals else 0
             self.totals[inode], self.inodes[path] = CgroupCounter(found, total_s, parent), inode
 
@@ -277,17 +287,17 @@ class _Reading:
         parent: int,
         *,
         is_idle: bool,
-        held: str | None = None,
+        pending: str | None = None,
     ) -> set[str | None]:
         """Reads a cgroup and all beneath it, and returns their classes.
 
-        `held` is the stand-in for their class, if a cgroup above them has one.
+        `pending` is the placeholder for their class, if a cgroup above them has one.
         """
         if tree.is_pending:
-            held = _stand_in(_WORKLOAD, tree.path)
+            pending = _placeholder(_WORKLOAD, tree.path)
         elif tree.pending_uid is not None and matcher.depends_on_owner(tree.path):
-            held = _stand_in(tree.pending_uid, tree.path)
-        own = held or self.classes.get(tree.path)
+            pending = _placeholder(tree.pending_uid, tree.path)
+        own = pending or self.classes.get(tree.path)
         if (handle := self._handles.get(tree.path)) is None:
             return {own}
         is_open = matcher.needs_owners and not tree.children and tree.path in self.classes
@@ -305,17 +315,17 @@ class _Reading:
                 return {own}
             is_idle = bool(earlier and earlier.total_s == total_s)
             self.totals[inode] = CgroupCounter(own, total_s, parent)
-            if held:
-                self.held.add(inode)
+            if pending:
+                self.pending.add(inode)
         self.inodes[tree.path], self.paths[inode] = inode, tree.path
         if tree.pending_uid or (tree.owner and tree.owner.user.id):
             self.with_user.add(inode)
         classes = {own}
-        if matcher.is_divisible(tree.path) or (held and tree.children):
+        if matcher.is_divisible(tree.path) or (pending and tree.children):
             self.parents[inode] = handle.cgroup.cpu
             for child in tree.children:
                 classes |= self._visit(
-                    child, matcher, inode * is_counted, is_idle=is_idle, held=held
+                    child, matcher, inode * is_counted, is_idle=is_idle, pending=pending
                 )
                 self._with_children.add(inode)
         if is_counted and len(classes) > 1:
@@ -328,7 +338,7 @@ def _with_last_readings(
 ) -> tuple[CpuCounters, list[Charge]]:
     """Charges the units that have ended up to their meters' last readings, which are more recent.
 
-    Only what they used after that is left in their parent's rest, where units can't be told apart.
+    Only what they used after that is left in their parent's residual, where units are mixed.
     """
     totals, found = before.totals, []
     for inode in (metered_s.keys() & totals.keys()) - after.totals.keys():
@@ -347,21 +357,21 @@ def _class_by_name(
     if source := scanner.source_of(cgroup_parent(path)):
         if source.is_workload(cgroup_parent(path)):  # A pod's container.
             return parents_class
-        return _stand_in(_WORKLOAD, path) if source.is_workload(path) else UNKNOWN
+        return _placeholder(_WORKLOAD, path) if source.is_workload(path) else UNKNOWN
     if matcher is None:
         return parents_class
     is_known, owner = scanner.owner_by_name(path)
     if not is_known and matcher.depends_on_owner(path):
         uid = scanner.login_user(path)
-        return UNKNOWN if uid is None else _stand_in(uid, path)
+        return UNKNOWN if uid is None else _placeholder(uid, path)
     return matcher.class_of(path, owner)
 
 
-def _stand_in(uid: int, path: str) -> str:
-    """It has no slash, so that it shares no parent with any class."""
-    return f"{_HELD}{uid} {path}".replace("/", "\0")
+def _placeholder(uid: int, path: str) -> str:
+    """A name for a class that isn't known yet. It has no slash, so it has no parent class."""
+    return f"{_PLACEHOLDER_PREFIX}{uid} {path}".replace("/", "\0")
 
 
 def _add(sums: dict[str, float], name: str | None, seconds: float) -> None:
-    if name and seconds > 0 and not name.startswith(_HELD):
+    if name and seconds > 0 and not name.startswith(_PLACEHOLDER_PREFIX):
         sums[name] = sums.get(name, 0.0) + seconds

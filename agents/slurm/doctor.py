@@ -1,18 +1,18 @@
-"""What `rackbank doctor` says of Slurm's jobs on this machine."""
+"""The check `slurm` of `rackbank doctor`: can this node's jobs be identified and weighted?"""
 
 from pathlib import Path
 
 from rackbank.agents.adoption.scanner import CgroupScanner
 from rackbank.agents.cgroups.cgroup import find_folders
 from rackbank.agents.slurm.cgroups import JobCgroups
-from rackbank.agents.slurm.cores import alone, cores_by_job, nothing_to_decide
+from rackbank.agents.slurm.cores import cores_by_job, exclusive_cores_warning, exclusive_jobs
 from rackbank.policy.matching import CgroupMatcher
 
 
-def diagnose(matcher: CgroupMatcher, scanner: CgroupScanner) -> tuple[str, str | None]:
+def check_jobs(matcher: CgroupMatcher, scanner: CgroupScanner) -> tuple[str, str | None]:
     """A finding, and its remedy if anything is wrong."""
     scanner.use_sources([source := JobCgroups(matcher.policy)])
-    tree, handles = scanner.scan(with_owners=True, is_only=True)
+    tree, handles = scanner.scan(with_owners=True, wait_for_sources=True)
     jobs = [each for each in tree if scanner.source_of(each.path) and source.is_workload(each.path)]
     if not jobs and scanner.root.version == 1 and _has_tracked_jobs():
         remedy = "set JobAcctGatherType=jobacct_gather/cgroup, and mount cpu with cpuacct"
@@ -23,8 +23,9 @@ def diagnose(matcher: CgroupMatcher, scanner: CgroupScanner) -> tuple[str, str |
         remedy = "see that squeue works here" if stuck.is_pending else "set TaskPlugin=task/cgroup"
         return f"{stuck.path} is left alone, as {stuck.skip_reason}", remedy
     cores = cores_by_job(matcher.assign(tree).units, handles)
-    sharing = f"{len(cores) - len(alone(cores)):,} of {len(jobs):,} jobs share cores with others"
-    return nothing_to_decide(cores) or sharing, None
+    count = len(cores) - len(exclusive_jobs(cores))
+    sharing = f"{count:,} of {len(jobs):,} jobs share cores with others"
+    return exclusive_cores_warning(cores) or sharing, None
 
 
 def _has_tracked_jobs() -> bool:
