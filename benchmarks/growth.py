@@ -82,7 +82,7 @@ def machine() -> Iterator[Kubelet]:
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         (logs := Path(folder, "logs")).mkdir()
         kubelet = Kubelet(Node(Path(folder), patch), logs)
-        patch.setattr(PodWatch, "followed", lambda _: kubelet.pods)
+        patch.setattr(PodWatch, "watched", lambda _: kubelet.pods)
         yield kubelet
         kubelet.node.stop()
 

@@ -94,7 +94,7 @@ class Kubelet:
 def kubelet(node, tmp_path, monkeypatch):
     (logs := tmp_path / "logs").mkdir()
     kubelet = Kubelet(node, logs)
-    monkeypatch.setattr(PodWatch, "followed", lambda _: kubelet.pods)
+    monkeypatch.setattr(PodWatch, "watched", lambda _: kubelet.pods)
     monkeypatch.setattr(PodWatch, "listed", lambda _: kubelet.pods)
     monkeypatch.setattr(OriginalSetting, "cgroup_exists", lambda saved: saved.cgroup.exists())
     return kubelet
@@ -116,7 +116,7 @@ def test_pods_of_every_kind_are_found_in_every_layout(kubelet, node, layout):
 
 
 def test_no_watch_starts_unless_the_policy_has_pods_and_so_does_the_machine(node, monkeypatch):
-    monkeypatch.setattr(PodWatch, "followed", lambda _: pytest.fail("a watch was started"))
+    monkeypatch.setattr(PodWatch, "watched", lambda _: pytest.fail("a watch was started"))
     node.start(POLICY)
     node.period(whole := parse_policy('[classes.a]\nmatch.slices = ["kubepods"]', "test"))
     Kubelet(node, node.kernel.root / "none").start(None)
