@@ -264,13 +264,14 @@ def _load_document(path: Path, kind: str) -> Document:
 
 
 def write_key(path: Path, key: bytes) -> None:
-    """Writes a private key file. A replaced file keeps its owner and its group's access."""
+    """Writes a private key file. A replaced file keeps its group's access, and its owner."""
     before = path.stat() if path.exists() else None
     write_file(path, encode_key(key) + "\n", 0o600)
     if before:
         with contextlib.suppress(PermissionError):
-            os.chown(path, before.st_uid, before.st_gid)
+            os.chown(path, -1, before.st_gid)
             path.chmod(before.st_mode & 0o660)
+            os.chown(path, before.st_uid, -1)  # Last, since only root may.
 
 
 def read_key(path: Path) -> bytes:

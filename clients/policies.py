@@ -7,14 +7,13 @@ import contextlib
 import difflib
 import math
 import os
-import stat
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rackbank.agents.cluster_folder import POLICY, ClusterFolder
-from rackbank.agents.folders import DEV_PLAN, write_file
+from rackbank.agents.folders import DEV_PLAN
 from rackbank.agents.network.local_client import ask, await_tree
 from rackbank.agents.operator import publish
 from rackbank.banking.budgets import entitlements
@@ -169,15 +168,28 @@ def set_keys(
 
 
 def _update_file(path: Path, before: str, after: str) -> bool:
-    """Rewrites a policy file, unless it has edits of its own or can't be written."""
+    """Rewrites a policy file, unless it has edits of its own or can't be written.
+
+    It is written in place, since a new file would lack its owner, its ACL and its other links.
+    """
     with contextlib.suppress(BadInput, OSError):
-        if read_text(path).strip() == before.strip() and os.access(path, os.W_OK):
-            status = (real := path.resolve()).stat()
-            write_file(real, after, stat.S_IMODE(status.st_mode))
-            with contextlib.suppress(PermissionError):
-                os.chown(real, status.st_uid, status.st_gid)
+        if read_text(path).strip() == before.strip():
+            original = path.read_bytes()
+            try:
+                _overwrite(path, after.encode())
+            except OSError:
+                _overwrite(path, original)
+                raise
             return True
     return False
+
+
+def _overwrite(path: Path, content: bytes) -> None:
+    """Truncates last, so that on a full disk the old content still has its room."""
+    with path.open("r+b") as file:
+        file.write(content)
+        file.truncate()
+        os.fsync(file.fileno())
 
 
 def find_version(history: list[Json], wanted: int | str) -> Json:
