@@ -8,7 +8,7 @@ from rackbank.common.errors import Failure, quoted
 from rackbank.policy.classes import JobRules, Policy, ServiceClass, ancestry
 from rackbank.policy.matching import CgroupMatcher
 from rackbank.policy.owners import ACCOUNT, NAMESPACE, VARIABLES, Owner
-from rackbank.policy.templates import INSTANCES_MAX, USER_MATCH_KINDS
+from rackbank.policy.templates import DEFAULT_CLASS, INSTANCES_MAX, USER_MATCH_KINDS
 
 _matcher = lru_cache(maxsize=1)(CgroupMatcher)
 
@@ -60,8 +60,9 @@ def require_access(policy: Policy, name: str, owner: Owner, *, any_instance: boo
     """Raises unless a user may run work in a class. With `any_instance`, it may be another's.
 
     The nearest class that sets `users` or `groups` decides. If none does, a template is open to
-    the users whom it would adopt, and an ordinary class to anyone. Otherwise a user could have a
-    share in every lab, and leave past use or an empty bucket behind.
+    the users whom it would adopt. So is an ordinary class that adopts work, if the user's logins
+    have an instance. Otherwise a user could have a share in every lab, and leave past use or an
+    empty bucket behind. A class that adopts nothing is there for anyone's `exec` and jobs.
     """
     lineage = policy.lineage(name)
     verdicts = (lists_user(each, owner) for each in lineage)
@@ -78,9 +79,22 @@ def require_access(policy: Policy, name: str, owner: Owner, *, any_instance: boo
         if is_open is None:
             verdicts = (_matches_user(policy, each, owner) for each in lineage)
             is_open = next((is_matched for is_matched in verdicts if is_matched is not None), None)
+    elif is_open is None and not any_instance and _is_for_other_work(policy, lineage, owner):
+        is_open = False
     if is_open is False:
         remedy = "ask the operator to add you to its users or groups"
         raise Failure(f"class {quoted(name)} isn't open to you; {remedy}")
+
+
+def _is_for_other_work(policy: Policy, lineage: list[ServiceClass], owner: Owner) -> bool:
+    """Whether an ordinary class adopts only others' work, while this user has an instance."""
+    adopting = next((each for each in lineage if each.match or each.name == DEFAULT_CLASS), None)
+    if owner.is_system or not (policy.templates and adopting):
+        return False
+    login = policy.find(_login_classes(policy)(owner) or "")
+    if not (login and login.template):
+        return False
+    return adopting.name not in ancestry(login.name) and not _finds(adopting.match, owner)
 
 
 def _is_own(policy: Policy, lineage: list[ServiceClass], owner: Owner) -> bool:

@@ -178,6 +178,29 @@ def test_the_template_for_everyone_else_gives_a_lab_member_no_second_share(paren
         require_access(policy, f"{parent}/ana", ana)
 
 
+def test_a_class_that_adopts_other_work_gives_a_user_with_an_instance_no_second_share():
+    ordinary = (
+        '[classes.web]; match.units = ["nginx"]; [classes."web/a"]; [classes.default]; '
+        '[classes.ci]; match.units = ["ci"]; groups = ["bio"]; [classes.pool]; '
+        '[classes.lab]; match.groups = ["chem"]; '
+    )
+    policy = parsed(ordinary + '[classes.u]; [classes."u/{user}"]; match.users = ["ana"]')
+    ana, cy = owner("ana", "bio"), owner("cy", "bio", uid=1001)
+    for name in "web/a", "default", "lab":
+        with pytest.raises(Failure, match="isn't open to you"):
+            require_access(policy, name, ana)
+        require_access(policy, name, ana, any_instance=True)
+        require_access(policy, name, cy)
+        require_access(parsed(ordinary), name, ana)
+    for name in "ci", "pool":
+        require_access(policy, name, ana)
+    require_access(policy, "lab", owner("ana", "chem"))
+
+
+def test_a_services_account_may_enter_its_class_beside_a_template_for_all_users():
+    require_access(parsed(NESTED), "web", Owner(Account(33, "www-data"), is_system=True))
+
+
 @pytest.mark.parametrize("text", [LABS, NESTED])
 def test_an_exception_that_adopts_a_user_is_their_instance(text):
     policy = parsed(text + '[classes."bio/guests"]; match.users = ["cy"]; max = 1')

@@ -30,6 +30,7 @@ node_memory_max = "160M"
 
 [classes.free]
 match.units = ["absent.service"]
+users = ["researcher"]
 """
 # It takes the megabytes on each line of its input, slowly enough for the agent to see it.
 HOLDER = """
