@@ -27,7 +27,7 @@ EVERY_NODE = "*"
 
 
 def adoption_plan(folder: Path, file: Path | None, nodes: str | None, under: str | None) -> Json:
-    """Asks an agent wherever there is one, so that the plan shows what the agent would do."""
+    """Returns what `adopt plan --json` prints. It asks an agent wherever there is one."""
     text = read_text(file) if file else ""
     policy = parse_policy(text, str(file)) if file else None
     query = {"topic": "adoption", "text": text}
@@ -66,7 +66,7 @@ def busy_pods(folder: Path, of: str, nodes_max: int = NODES_MAX) -> Json:
         raise BadInput(f"{quoted(of)} has no live node; see `rackbank status`")
     if len(nodes) > nodes_max:
         raise BadInput(f"{quoted(of)} has over {nodes_max:,} nodes; name a smaller domain")
-    replies = _canvass(folder, nodes, {"topic": PODS_TOPIC})
+    replies = _query_in_batches(folder, nodes, {"topic": PODS_TOPIC})
     answers = {node: json.loads(each["json"]) for node, each in replies.items() if "json" in each}
     pods = [pod | {"node": node} for node, each in answers.items() for pod in each]
     pods.sort(key=lambda pod: -pod["usage"])
@@ -111,10 +111,11 @@ def _query_nodes(folder: Path, hostlist: str, query: Json) -> dict[str, Json]:
     gone = {"dead": "it is dead", "left": "it has left"}
     replies = {name: {"problem": gone.get(members[name]["state"])} for name in names}
     alive = {name: members[name]["address"] for name in names if not is_gone(members[name])}
-    return replies | _canvass(folder, alive, query)
+    return replies | _query_in_batches(folder, alive, query)
 
 
-def _canvass(folder: Path, addresses: dict[str, str], query: Json) -> dict[str, Json]:
+def _query_in_batches(folder: Path, addresses: dict[str, str], query: Json) -> dict[str, Json]:
+    """Sends a query to nodes, given by name and address. "Canvass" is the tag of `QueryNodes`."""
     names, replies = [*addresses], dict[str, Json]()
     for first in range(0, len(names), QUERIED_NODES_MAX):
         batch = names[first : first + QUERIED_NODES_MAX]

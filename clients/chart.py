@@ -15,13 +15,15 @@ _SETTLING_PERIODS = 10
 """Agents that start together may form several trees, which take this long to merge."""
 
 
-def apply_values(chart: Path, folder: Path, timeout_s: float, tell: Callable[[str], None]) -> Json:
-    """Signs whatever differs from the values, until nothing has for a while.
+def apply_values(
+    chart: Path, folder: Path, timeout_s: float, on_retry: Callable[[str], None]
+) -> Json:
+    """Publishes the values' policy and mode, until a later check finds both still in force.
 
-    This node's agent may be starting or restarting, so a failure is told and tried again.
+    This node's agent may be starting or restarting, so a failure is reported and retried.
     """
     period_s = write_cluster_folder(chart, folder).configuration.period
-    deadline, told = time.monotonic() + timeout_s, ""
+    deadline, reported = time.monotonic() + timeout_s, ""
     warnings: list[str] = []
     while True:
         try:
@@ -36,8 +38,8 @@ def apply_values(chart: Path, folder: Path, timeout_s: float, tell: Callable[[st
         except Failure as error:
             if time.monotonic() > deadline:
                 raise
-            if told != str(error):
-                tell(told := str(error))
+            if reported != str(error):
+                on_retry(reported := str(error))
             time.sleep(period_s)
 
 

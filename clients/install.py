@@ -68,7 +68,7 @@ def _check_machine(member: CheckedMember, is_new: bool) -> None:
 
 
 def _await_agent(member: CheckedMember) -> CheckedMember:
-    """On a crowded machine, an agent that doesn't yet enforce may be slow to answer."""
+    """Waits for the agent to answer, which is slow on a crowded machine until it enforces."""
     deadline = time.monotonic() + ANSWER_TIMEOUT_S
     while time.monotonic() < deadline:
         with contextlib.suppress(Failure):

@@ -29,16 +29,16 @@ def forget(folder: Path, targets: Collection[str], *, force: bool) -> Json:
     names = [parse_member_name(name) for each in hostlists for name in expand_hostlist(each)]
     if not (names or within):
         raise BadInput("name a member, a hostlist or a domain; / is everyone that is gone")
-    status, meant = _await_verdict(folder, names, within)
+    status, selected = _await_suspects(folder, names, within)
     is_listed = {each["name"] for each in status["members"]}
     known, unlisted = [n for n in names if n in is_listed], [n for n in names if n not in is_listed]
-    # The names of a rack's members can be lost with the rack's managers, but their hours tell.
+    # The names of a rack's members can be lost with its managers, but stored hours have them.
     stored = _review_hours(folder, unlisted, []).get("stored", ()) if unlisted else ()
     refused = [name for name in unlisted if not (name in stored or status["unlisted"])]
     refused = [name for name in refused if not _review_replicas(folder, [name], []).get("stranded")]
-    refused += [each["name"] for each in meant if each["name"] in known and not is_gone(each)]
+    refused += [each["name"] for each in selected if each["name"] in known and not is_gone(each)]
     ask(folder, "ForgetMembers", names=refused)  # It says why not, or that this user may not.
-    gone = [each["name"] for each in meant if is_gone(each)] + unlisted
+    gone = [each["name"] for each in selected if is_gone(each)] + unlisted
     warnings: list[str] = []
     only_there = _review_replicas(folder, gone, []).get("only_there")
     if only_there and not force:
@@ -57,7 +57,7 @@ def forget(folder: Path, targets: Collection[str], *, force: bool) -> Json:
     result: Json = ask(folder, "ForgetMembers", names=known, domains=within)
     result["forgotten"] = sorted({*result["forgotten"], *unlisted}, key=natural_sort_key)
     # A member that is only silent may be running beyond a partition, and be told the same there.
-    stopped = gone if force else [each["name"] for each in meant if each["state"] == "left"]
+    stopped = gone if force else [each["name"] for each in selected if each["state"] == "left"]
     found = _await_copies(folder, result["forgotten"], warnings, forget=True, stopped=stopped)
     if stranded := found.get("stranded"):
         warnings.append(
@@ -76,23 +76,28 @@ def evacuate(folder: Path, drained: Collection[str]) -> list[str]:
     return warnings
 
 
-def _await_verdict(folder: Path, names: list[str], within: list[str]) -> tuple[Json, list[Json]]:
-    """The status, and the members in it that are meant, once none of those is merely suspect."""
+def _await_suspects(folder: Path, names: list[str], within: list[str]) -> tuple[Json, list[Json]]:
+    """Waits until no named member is suspect. Returns the status, and those members."""
     period_s = ClusterFolder.open(folder).configuration.period
     deadline, wanted = time.monotonic() + SUSPECT_PERIODS * period_s, {*names, *within}
     while True:
         status = ask(folder, "GetStatus")
         members = status["members"]
-        meant = [m for m in members if not wanted.isdisjoint((m["name"], *domains(m["location"])))]
+        selected = [
+            m for m in members if not wanted.isdisjoint((m["name"], *domains(m["location"])))
+        ]
         has_root = any(each["domain"] == "/" for each in status["managers"])
-        is_clear = has_root and all(each["state"] != "suspect" for each in meant)
+        is_clear = has_root and all(each["state"] != "suspect" for each in selected)
         if is_clear or time.monotonic() > deadline:
-            return status, meant
+            return status, selected
         time.sleep(period_s / 2)
 
 
 def _review_hours(folder: Path, forgotten: list[str], warnings: list[str]) -> Json:
-    """Empty if this user or this agent can't have it done. The root then does it in time."""
+    """Has the local agent repair the copies of nodes' hours now, and returns its findings.
+
+    They are empty if this user or this agent can't do that. The root then does it later.
+    """
     try:
         query = queries.encode_query(queries.ReviewHours(forgotten))
         (reply,) = ask(folder, "Canvass", inquiry=query)["replies"]
@@ -120,6 +125,7 @@ def _review_replicas(
 
 
 def _await_copies(folder: Path, names: Collection[str], warnings: list[str], **fields: Any) -> Json:
+    """Waits until the jobs and VMs that these members store have their new replicas."""
     least, deadline = None, 0.0
     while True:
         found = _review_replicas(folder, names, warnings, **fields)

@@ -13,10 +13,10 @@ from rackbank.common.aliases import Json
 from rackbank.common.errors import listed
 
 UNFOLDED_MAX = 20
-"""So few classes are all shown, even if they are idle."""
+"""Up to this many classes are all shown, even if they are idle."""
 BUSY_SHOWN_MAX = 50
 IDLE_CPUS = 0.005
-"""A class that wants less is idle, as a login with only a shell is."""
+"""A class that wants less is idle, as a login with only a shell is. It would print as 0.00."""
 AMOUNTS = "target", "usage", "demand", "throttled"
 
 
@@ -64,7 +64,7 @@ def tree_rows(classes: Sequence[Json], *, show_all: bool) -> Iterator[tuple[int,
 
 
 def _busiest_with_parents(classes: Sequence[Json]) -> set[str]:
-    """A class that gets far less than its target counts by its target, so that it is seen."""
+    """The busiest leaves, by the greater of usage and target, and their ancestors."""
     busy = (each for each in classes if each["leaf"] and not is_idle(each))
     busiest = heapq.nlargest(BUSY_SHOWN_MAX, busy, key=lambda e: max(e["usage"], e["target"]))
     paths = [each["name"].split("/") for each in busiest]

@@ -131,7 +131,7 @@ def to_csv(data: Json, since: datetime, until: datetime) -> str:
 
 
 def _escape_formula(name: str) -> str:
-    """A spreadsheet runs a cell that starts like a formula, quoted or not.
+    """Guards against CSV injection: a spreadsheet runs a cell that starts like a formula.
 
     CSV is also printed on terminals, so escape codes are spelt out.
     """
@@ -144,7 +144,7 @@ def _in_zone(moment: float, zone: tzinfo | None) -> datetime:
 
 
 def _print_gaps(gaps: list[Json], zone: tzinfo | None) -> None:
-    """Gaps that lose usage come first. Nodes with the same gap, to the minute, share a line."""
+    """Prints the gaps, those that lose usage first. Nodes with the same gap share a line."""
     from rackbank.topology.hostlist import compress_hostlist
 
     lines: dict[str, dict[str, None]] = {}

@@ -9,15 +9,15 @@ import click
 
 from rackbank.agents.folders import SYSTEM_CLUSTER, chosen_cluster, find_cluster
 from rackbank.clients.cli import options
+from rackbank.clients.cli.class_rows import IDLE_CPUS
 from rackbank.clients.cli.output import note, print_json, print_result, print_table, warn
 from rackbank.clients.cluster import Cluster
 from rackbank.common.aliases import Json
 from rackbank.common.errors import BadInput, Failure, quoted
 from rackbank.topology.address import check_address
 
-IDLE_CPUS = 0.005
-"""`adopt plan` would show less as 0.00."""
-UNFOLDED_MAX = 5
+IDLE_ROWS_MAX = 5
+"""More idle instances of one template on a node than this share a row."""
 
 _state_option = click.option(
     "--state",
@@ -110,7 +110,7 @@ def _fold_idle(units: list[Json]) -> list[Json]:
         else:
             kept.append(unit)
     for (_, template, _), alike in idle.items():
-        if len(alike) <= UNFOLDED_MAX:
+        if len(alike) <= IDLE_ROWS_MAX:
             kept += alike
         else:
             usage = sum(unit["usage"] or 0.0 for unit in alike)

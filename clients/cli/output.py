@@ -12,6 +12,7 @@ from rackbank.common.aliases import Json
 
 if TYPE_CHECKING:
     from rich.progress import Progress
+    from rich.text import Text
 
 SIGNALS_NOTICE = (
     "shares are enforced by SIGSTOP and SIGCONT, which is coarser than cgroup weights. "
@@ -46,6 +47,10 @@ def warn(*messages: str) -> None:
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]], align: str) -> None:
+    click.echo("\n".join(table_lines(header, rows, align)))
+
+
+def table_lines(header: Sequence[str], rows: Sequence[Sequence[str]], align: str) -> list[str]:
     """`align` has `<` or `>` for each column. Rows are never wrapped, so grep and awk work."""
     rows = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
@@ -58,7 +63,14 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[str]], align: str
                 cell = click.style(cell, fg=_COLOURS[text])  # click drops it off a terminal.
             cells.append(cell)
         lines.append("  ".join(cells).rstrip())
-    click.echo("\n".join(lines))
+    return lines
+
+
+def view_line(text: str, style: str = "") -> "Text":
+    """A line or cell of `top`, cut at the screen's edge. Nothing in it is taken for markup."""
+    from rich.text import Text
+
+    return Text(printable(text), style, no_wrap=True, overflow="ellipsis")
 
 
 def progress_bar() -> "Progress":

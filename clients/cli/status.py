@@ -261,7 +261,7 @@ def explain(
 
 
 def _print_minute(data: Json) -> None:
-    """The class that was asked about keeps its row, however many are busier."""
+    """Prints the table of `explain --at`. The class that was asked about always has a row."""
     leaves = [each | {"target": 0.0} for each in data["classes"]]
     shown = class_rows.flat_rows(leaves, class_rows.UNFOLDED_MAX, show_all=False)
     if own := [each for each in leaves if each["name"] == data["class"] and each not in shown]:

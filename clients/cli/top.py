@@ -16,7 +16,7 @@ import click
 
 from rackbank.clients.adoption import adopts_pods, busy_pods
 from rackbank.clients.cli import class_rows, options
-from rackbank.clients.cli.output import format_modes, print_json, printable
+from rackbank.clients.cli.output import format_modes, print_json, view_line
 from rackbank.clients.cli.status import format_event_time, format_unmanaged
 from rackbank.clients.cli.top_pods import PODS_NAMED, format_busiest, render_pods
 from rackbank.clients.cli.top_users import render_users
@@ -112,10 +112,6 @@ def _snapshot(cluster: Cluster, of: str, *, with_pods: bool) -> Json:
 def _render(data: Json, rows: int, footer: str = "", *, show_all: bool) -> "RenderableType":
     from rich.console import Group
     from rich.table import Column, Table
-    from rich.text import Text
-
-    def line(text: str, style: str = "") -> Text:  # As `Text`, nothing in a name is markup.
-        return Text(printable(text), style, no_wrap=True, overflow="ellipsis")
 
     capacity, extra = data["capacity"] or 1.0, class_rows.past_use_columns(data)
     titles = "USAGE", "TARGET", "CPUS", "DEMAND", *extra
@@ -126,8 +122,8 @@ def _render(data: Json, rows: int, footer: str = "", *, show_all: bool) -> "Rend
         state = each.get("state", "")
         colour = "yellow" if state in _TROUBLED_STATES else "green"
         table.add_row(
-            line(each["name"]),
-            line(_bar(each["usage"] / capacity, each["target"] / capacity), colour),
+            view_line(each["name"]),
+            view_line(_bar(each["usage"] / capacity, each["target"] / capacity), colour),
             *(format_part(each[key] / capacity) for key in ("usage", "target")),
             *(format_cpus(each[key]) for key in ("usage", "demand")),
             *class_rows.past_use_cells(each, extra),
@@ -142,12 +138,15 @@ def _render(data: Json, rows: int, footer: str = "", *, show_all: bool) -> "Rend
     counts = Counter(each.get("state") for each in data["classes"])
     troubled = "".join(f", {counts[each]:,} {each}" for each in _TROUBLED_STATES if counts[each])
     return Group(
-        line(f"{where}: {in_use}, mode {format_modes(data)}{troubled}", "bold"),
+        view_line(f"{where}: {in_use}, mode {format_modes(data)}{troubled}", "bold"),
         table,
-        *([line(f"pods: {format_busiest(data['pods'])}")] if data.get("pods") else []),
-        line("; ".join(notes)),
-        *(line(f"{format_event_time(each)}  {each['text']}", "dim") for each in data["events"]),
-        *([line(footer, "reverse")] if footer else []),
+        *([view_line(f"pods: {format_busiest(data['pods'])}")] if data.get("pods") else []),
+        view_line("; ".join(notes)),
+        *(
+            view_line(f"{format_event_time(each)}  {each['text']}", "dim")
+            for each in data["events"]
+        ),
+        *([view_line(footer, "reverse")] if footer else []),
     )
 
 

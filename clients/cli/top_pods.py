@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from rackbank.clients.cli.output import counted, printable
+from rackbank.clients.cli.output import counted, view_line
 from rackbank.common.aliases import Json
 from rackbank.common.errors import listed
 
@@ -17,10 +17,6 @@ def render_pods(data: Json, rows: int, footer: str = "") -> "RenderableType":
     """The view, with no more than `rows` pods."""
     from rich.console import Group
     from rich.table import Column, Table
-    from rich.text import Text
-
-    def line(text: str, style: str = "") -> Text:  # As `Text`, nothing in a name is markup.
-        return Text(printable(text), style, no_wrap=True, overflow="ellipsis")
 
     pods = data["pods"]
     numbers = (Column(title, justify="right") for title in ("CPUS", "DEMAND", "REQUEST"))
@@ -28,7 +24,7 @@ def render_pods(data: Json, rows: int, footer: str = "") -> "RenderableType":
     table = Table(name, "CLASS", "NODE", *numbers, "LIMIT", box=None, pad_edge=False)
     for pod in pods[:rows]:
         table.add_row(
-            *map(line, (_name_of(pod), pod["class"] or "(unmanaged)", pod["node"])),
+            *map(view_line, (_name_of(pod), pod["class"] or "(unmanaged)", pod["node"])),
             *(f"{pod[key]:,.2f}" for key in ("usage", "demand", "request")),
             "request" if pod["held_by_request"] else "",
         )
@@ -36,10 +32,10 @@ def render_pods(data: Json, rows: int, footer: str = "") -> "RenderableType":
     notes = [counted(hidden, "more pod")] if (hidden := len(pods) - len(pods[:rows])) else []
     notes += [f"no answer from {listed(data['unanswered'])}"] if data["unanswered"] else []
     return Group(
-        line(f"{where}: {used:,.2f} CPUs in use, {counted(len(pods), 'busy pod')}", "bold"),
+        view_line(f"{where}: {used:,.2f} CPUs in use, {counted(len(pods), 'busy pod')}", "bold"),
         table,
-        *map(line, notes),
-        *([line(footer, "reverse")] if footer else []),
+        *map(view_line, notes),
+        *([view_line(footer, "reverse")] if footer else []),
     )
 
 

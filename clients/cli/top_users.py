@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from rackbank.clients.cli.output import counted, printable
+from rackbank.clients.cli.output import counted, printable, table_lines, view_line
 from rackbank.common.aliases import Json
 from rackbank.common.errors import listed
 from rackbank.common.sizes import format_size
@@ -19,26 +19,20 @@ _PROGRAMS_SHOWN = 3
 def render_users(data: Json, rows: int, footer: str = "") -> "RenderableType":
     """The view, with no more than `rows` users. NODE is where each user is busiest."""
     from rich.console import Group
-    from rich.text import Text
 
     title, header, *others = _lines(data, rows)
     styled = [(title, "bold"), (header, "bold"), *((line, "") for line in others)]
-    styled += [(printable(footer), "reverse")] if footer else []
-    # As `Text`, nothing in a name is markup.
-    return Group(*(Text(*each, no_wrap=True, overflow="ellipsis") for each in styled))
+    styled += [(footer, "reverse")] if footer else []
+    return Group(*(view_line(*each) for each in styled))
 
 
 def _lines(data: Json, rows: int) -> list[str]:
     users = data["users"]
-    table = [_HEADER, *([*map(printable, _cells(each))] for each in users[:rows])]
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     where = "cluster" if data["of"] == "/" else printable(data["of"])
     used = sum(each["usage"] for each in users)
     title = f"{where}: {used:,.2f} of {data['cpus']:,.2f} CPUs in use"
     lines = [f"{title}, {counted(len(users), 'user')}"]
-    for row in table:
-        cells = zip(row, _ALIGN, widths, strict=True)
-        lines.append("  ".join(f"{text:{side}{width}}" for text, side, width in cells).rstrip())
+    lines += table_lines(_HEADER, [*map(_cells, users[:rows])], _ALIGN)
     if hidden := len(users) - len(users[:rows]):
         lines.append(counted(hidden, "more user"))
     if data["unanswered"]:

@@ -57,7 +57,7 @@ class UsageTotals:
     """
 
     def __init__(self, by: str, since: int = 0) -> None:
-        """Of the hours before `since`, only the shards of later sums count."""
+        """`by` is a grouping. Of the hours before `since`, only the shards of later sums count."""
         self._by, self._since = by, since
         self._shards: defaultdict[tuple[int, str, str], UsageRecord] = defaultdict(UsageRecord)
         """By the hour, the node and the volume of the sum that they belong to."""
@@ -127,7 +127,7 @@ class UsageTotals:
             yield _gap(node, max(since, min(moved)), until, *_SUMMED_LATER)
 
     def _owner_names(self) -> dict[str, str]:
-        """Each row's name. An owner who is called like a made-up row stays encoded."""
+        """Each row's name, decoded unless it would then clash with a row such as `(other)`."""
         names = {key: decode_part(key) for key in self._used_s}
         made_up = {name for key, name in names.items() if "~" in key or key.startswith("(")}
         return {

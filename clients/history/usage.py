@@ -46,11 +46,11 @@ def usage(folder: Path, since: TimeLike, until: TimeLike, by: str) -> Json:
     early: dict[str, str] = {}
     nodes = {each["name"] for each in members if not each["manager_only"]}
     healthy = nodes - unreached.keys() - faults.keys()
-    lives = {name: totals.retired[name] for name in totals.retired.keys() - nodes}
+    lifetimes = {name: totals.retired[name] for name in totals.retired.keys() - nodes}
     gaps = [
         gap
-        for node in sorted(nodes | totals.nodes | lives.keys(), key=natural_sort_key)
-        for began_at, retired_at in [lives.get(node, [first, end])]
+        for node in sorted(nodes | totals.nodes | lifetimes.keys(), key=natural_sort_key)
+        for began_at, retired_at in [lifetimes.get(node, [first, end])]
         for gap in totals.gaps(node, max(first, began_at), min(end, now, retired_at))
         if not (node in healthy and _is_lag(gap, now))
     ]
