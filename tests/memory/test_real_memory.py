@@ -10,21 +10,13 @@ import pytest
 from rackbank.agents.cgroups.cgroup import find_folders
 from rackbank.banking.memory import MIB
 from rackbank.clients import Cluster
+from tests.guest.memory_holder import holder_script
 from tests.real import COMMAND, eventually, rackbank
 
 pytestmark = pytest.mark.cgroups
 
 POLICY = '[classes.free]\n[classes.small]\nnode_memory_max = "{}"\n'
-HOLDER = """
-import sys, time
-held = []
-for line in sys.stdin:
-    del held[int(line):]
-    while len(held) < int(line):
-        held.append(b"x" * (1 << 20))
-        time.sleep(0.01)
-    print("holding", flush=True)
-"""
+HOLDER = holder_script(0.01)
 
 
 @pytest.fixture

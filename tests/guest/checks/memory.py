@@ -14,6 +14,7 @@ from tests.guest.installing import (
     install_agent,
     kill_for_good,
 )
+from tests.guest.memory_holder import holder_script
 from tests.guest.settings import assert_as_before, changes_since, cpu_settings
 from tests.guest.system import CGROUPS, RACKBANK, as_json, eventually, journal, rackbank, run, step
 
@@ -32,24 +33,15 @@ node_memory_max = "160M"
 match.units = ["absent.service"]
 users = ["researcher"]
 """
-# It takes the megabytes on each line of its input, slowly enough for the agent to see it.
-HOLDER = """
-import sys, time
-held = []
-for line in sys.stdin:
-    del held[int(line):]
-    while len(held) < int(line):
-        held.append(b"x" * (1 << 20))
-        time.sleep(0.05)
-    print("holding", flush=True)
-"""
 
 
 class Login:
     """A login whose shell runs a process that holds memory, and outlives that process."""
 
     def __init__(self, cleanup, ssh, prefix=()):
-        script = f"{shlex.join([*prefix, 'python3', '-c', HOLDER])}; echo ended $?; cat"
+        script = (
+            f"{shlex.join([*prefix, 'python3', '-c', holder_script(0.05)])}; echo ended $?; cat"
+        )
         command = [word for word in ssh if word != "-n"]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         self.client = subprocess.Popen([*command, script], text=True, **pipes)
