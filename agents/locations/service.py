@@ -199,7 +199,7 @@ class Locations:
         return self._settings.storage_of(path) if self._settings else None
 
     def _positions(self, path: str | None) -> Positions | None:
-        """None if part of the cluster didn't answer, which would look like hosts vanishing."""
+        """Where everything is now. None if some members didn't answer, and might seem gone."""
         self._snapshot = None
         snapshot, found = self._fresh_snapshot(), []
         if path is not None:

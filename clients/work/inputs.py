@@ -242,7 +242,7 @@ class _InputResolver:
             stats = {}
         if storage or source.startswith(("hdfs://", "viewfs://")):
             stats = {f: stat for f, stat in stats.items() if not self._is_hidden_in(source, f)}
-        stored = self._patiently(lambda: self._storage_blocks(source, storage)) if stats else {}
+        stored = self._with_retries(lambda: self._storage_blocks(source, storage)) if stats else {}
         to_cut: list[list[TaskInput]] = []
         for file, stat in stats.items():
             if not is_url(file) and file.encode(errors="replace").decode() != file:
@@ -265,7 +265,7 @@ class _InputResolver:
             extent = location_path(each.source), each.offset or 0, each.length
             yield each._replace(cached_on=cached.get(extent, ()))
 
-    def _patiently(self, action: Callable[[], _Result]) -> _Result:
+    def _with_retries(self, action: Callable[[], _Result]) -> _Result:
         """Repeats an action while its storage is down, until the time for outages is used up."""
         while True:
             began_at = time.monotonic()
@@ -281,7 +281,7 @@ class _InputResolver:
     def _open_hdfs(self, source: str, mapped: Storage | None) -> tuple[str, Storage, RemoteStorage]:
         """The source's URL, and the clients that find its blocks and that read it."""
         if isinstance(mapped, WebHdfsClient):
-            self._patiently(lambda: mapped.status_of(source))  # Finds the active name node.
+            self._with_retries(lambda: mapped.status_of(source))  # Finds the active name node.
             path, client = source, WebHdfsClient(mapped.name_nodes)
             mapped.skips = self._is_hidden
         else:
@@ -317,11 +317,11 @@ class _InputResolver:
         def recent(stats: _Stats) -> dict[str, FileStat]:
             return {f: s for f, s in stats.items() if isinstance(s, FileStat) and s.is_recent}
 
-        stats, settled = self._patiently(listing), {}
+        stats, settled = self._with_retries(listing), {}
         if self._settle_waits_left and any(each.version for each in recent(stats).values()):
             self._settle_waits_left -= 1
             time.sleep(1.0)
-            stats, settled = self._patiently(listing), stats
+            stats, settled = self._with_retries(listing), stats
         unsettled = ((f, stat) for f, stat in recent(stats).items() if stat != settled.get(f))
         return stats | {file: stat._replace(version="") for file, stat in unsettled}
 
@@ -351,7 +351,7 @@ class _InputResolver:
         if sum(map(len, files)) > INPUTS_MAX:
             raise BadInput(_TOO_MANY)
         try:
-            self._patiently(probe_all)
+            self._with_retries(probe_all)
         except OperationError as error:
             faults = {blocks[0].source: error for blocks in files} | faults
         for blocks in files:

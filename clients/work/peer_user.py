@@ -7,7 +7,7 @@ from pathlib import Path
 
 
 def peer_uid(connection: socket.socket) -> int | None:
-    """None if the peer is on another machine, or has closed its socket."""
+    """The peer's uid, or None if it is on another machine, or has closed its socket."""
     with contextlib.suppress(OSError):
         ends = connection.getpeername()[:2], connection.getsockname()[:2]
         # An IPv6 socket, such as Java's, can connect to an IPv4 address.

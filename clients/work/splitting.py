@@ -1,4 +1,7 @@
-"""Turns one file and its blocks into task inputs. `agents/storage/splits.py` has the rules."""
+"""Turns one file and its blocks into task inputs. `agents/storage/splits.py` has the rules.
+
+An input's `homes` are the nodes that store its bytes.
+"""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
@@ -11,7 +14,7 @@ from rackbank.topology.blocks import REPLICATED, Block
 
 _HOMES_MAX = 3
 _LATER_PARTS_MAX = 4
-"""Into how many other nodes' parts a line may run on. Each makes every input larger."""
+"""How many other nodes' parts of a file one line may span. Each makes every input larger."""
 
 
 def tiling(blocks: list[Block]) -> list[Block] | None:
@@ -39,7 +42,7 @@ def block_inputs(source: str, version: str, tiles: list[Block]) -> list[TaskInpu
 
 
 def whole_file(blocks: list[TaskInput]) -> TaskInput:
-    """One input in place of all of a file's blocks, at home where most of its bytes are."""
+    """One input for all of a file's blocks. Its homes are the nodes with most of its bytes."""
     held = Counter[str]()
     for block in blocks:
         held.update(dict.fromkeys(block.homes, block.length))
