@@ -34,14 +34,14 @@ CUT_MAX, SLOW_CUT = 0.75, 0.01
 """The parts of the `max` that are withheld for the urgent debt at most, and for the rest."""
 
 GROWTH_MAX, HEADROOM = 0.5, 0.02
-"""Under a parent's `max`: the parts by which a leaf's allowance may grow in a round if it is being
+"""Under a parent's `max`: the parts by which a leaf's quota may grow in a round if it is being
 throttled, and by which it exceeds the leaf's usage otherwise."""
 GROWTH_MIN = 0.02
 """The part of the `max` by which it may always grow, so that it can grow from nothing."""
 
 
 @dataclass(slots=True)
-class _Account:
+class _Debt:
     """The debt of one class that has a `max`, in CPU-seconds."""
 
     debt: float = 0.0
@@ -73,9 +73,9 @@ class CapController:
         self._debt_s = debt_s
         self.at_max: set[str] = set()
         """The classes that nothing but their `max` held in the last round."""
-        self._accounts: dict[str, _Account] = {}
+        self._accounts: dict[str, _Debt] = {}
 
-    def allowances(
+    def cluster_quotas(
         self,
         policy: Policy,
         report: UsageReport,
@@ -94,7 +94,7 @@ class CapController:
         for name, each in policy.classes.items():
             if not each.max or not (uncapped[name] or name in before):
                 continue
-            cap, account = each.cap(capacity), before.get(name) or _Account()
+            cap, account = each.cap(capacity), before.get(name) or _Debt()
             urgent_max = URGENT_S * cap
             if each.max_over and account.age_s < BINDS_S + elapsed_s * (lag - 1):
                 urgent_max = 0.0  # A burst ends at the `max`, and not with a dip below it.

@@ -12,11 +12,11 @@ from collections.abc import Mapping
 
 from rackbank.banking.measure import ClassReading
 
-SATED_PART = 0.75
-"""A class that gets more than this part of its demand is *sated*: it is limited by its own work,
-and not by its weight."""
+SATISFIED_PART = 0.75
+"""A class that gets more than this part of its demand is *satisfied*: it is limited by its own
+work, and not by its weight."""
 SURPLUS = 0.3
-"""The logarithm of the factor by which a sated class may exceed its weight by chance."""
+"""The logarithm of the factor by which a satisfied class may exceed its weight by chance."""
 EVIDENCE_MIN, EVIDENCE_KEPT = 0.15, 4.0
 """Evidence is the sum of squares of the logarithms of the classes' threads, about their mean. Two
 classes with 1.7 times the threads give the least that counts."""
@@ -35,13 +35,13 @@ MISFIT_MAX = 1.5
 class KernelRule:
     """Fits the logarithm of usage per weight against that of runnable threads."""
 
-    __slots__ = ("_doubted", "_evidence", "_slope", "per_thread")
+    __slots__ = ("_was_contradicted", "_evidence", "_slope", "per_thread")
 
     def __init__(self) -> None:
         self.per_thread = False
         """Whether the kernel multiplies a cgroup's weight by its runnable threads."""
         self._evidence = self._slope = 0.0
-        self._doubted = False
+        self._was_contradicted = False
         """Whether the last evidence was against the rule that is assumed."""
 
     def assume_per_thread(self) -> None:
@@ -68,9 +68,9 @@ class KernelRule:
         self._evidence = min(self._evidence + evidence, EVIDENCE_KEPT)
         line = PER_CGROUP_BELOW if self.per_thread else PER_THREAD_ABOVE
         # Work that ran for only part of a period also shows a slope of 1, so one isn't enough.
-        doubted, self._doubted = self._doubted, (slope > line) != self.per_thread
-        if doubted and self._doubted:
-            self._doubted = (self._slope > line) == self.per_thread
+        before, self._was_contradicted = self._was_contradicted, (slope > line) != self.per_thread
+        if before and self._was_contradicted:
+            self._was_contradicted = (self._slope > line) == self.per_thread
             self.per_thread = self._slope > line
 
     def _own_points(
@@ -78,24 +78,26 @@ class KernelRule:
     ) -> list[tuple[float, float]]:
         """The points to fit, where each class is one cgroup and all are siblings."""
         points: list[tuple[float, float]] = []
-        sated: list[tuple[float, float]] = []
+        satisfied: list[tuple[float, float]] = []
         for name, each in readings.items():
             weight = written.get(name, 0.0) * each.dead_band_ratio
             if weight and each.usage and not each.throttled:
                 point = math.log(max(1.0, each.runnable)), math.log(each.usage / weight)
-                waits = each.usage < SATED_PART * each.demand or each.demand > SATED_PART * cpus
-                (points if each.needy and waits else sated).append(point)
+                waits = (
+                    each.usage < SATISFIED_PART * each.demand or each.demand > SATISFIED_PART * cpus
+                )
+                (points if each.needy and waits else satisfied).append(point)
         if not points:
             return []
-        # A sated class might have had more. It counts only if it got more than this rule allows,
-        # and then for what the other rule would have allowed it.
+        # A satisfied class might have had more. It counts only if it got more than this rule
+        # allows, and then for what the other rule would have allowed it.
         ours, other = (
             max([y - x * slope for x, y in points])
             for slope in (self.per_thread, not self.per_thread)
         )
         points += [
             (x, max(y, other + x * (not self.per_thread)))
-            for x, y in sated
+            for x, y in satisfied
             if y - x * self.per_thread > ours + SURPLUS
         ]
         return points

@@ -17,7 +17,7 @@ ALWAYS_RUNNABLE = 0.95
 """Work that runs or waits for this part of the time counts as never sleeping."""
 AT_LIMIT = 0.95
 """Work that uses this part of a quota has all that the quota gives."""
-RIVALS_PART_MIN = 0.001
+COMPETITION_PART_MIN = 0.001
 """Other classes that use less than this part of a node leave nothing to compete for."""
 
 
@@ -138,9 +138,9 @@ def reading_of(rates: CpuRates, node: NodeUse, limit: float = math.inf) -> Class
         if others + node.paused < 1:
             most = min(most, wanted_cpus(usage, others + node.paused, node.paused))
     demand = max(usage, min(wanted, most))
-    # A class that has nearly all of a node is still short of the little that its rivals have.
-    has_rivals = node.used - usage > RIVALS_PART_MIN * node.capacity
-    has_room = usage < AT_LIMIT * limit and (usage < AT_LIMIT * most or has_rivals)
+    # A class that has nearly all of a node is still short of the little that the others have.
+    has_competition = node.used - usage > COMPETITION_PART_MIN * node.capacity
+    has_room = usage < AT_LIMIT * limit and (usage < AT_LIMIT * most or has_competition)
     needy = has_room and usage < min(demand, (1 - NEEDY_WAITING) * wanted)
     starved = needy and usage < (1 - STARVED_WAITING) * demand
     reading = ClassReading(usage, demand, needy, starved, rates.throttled, waiting=rates.waiting)

@@ -17,11 +17,11 @@ from typing import NamedTuple
 from rackbank.banking import partial_periods
 from rackbank.banking.budgets import NodeShare, node_shares, with_requests
 from rackbank.banking.kernel_rule import KernelRule, weighed_threads
+from rackbank.banking.local_weights import local_plain_weights, raise_to_local_weights
 from rackbank.banking.measure import ClassReading, Measurement, combine_readings
 from rackbank.banking.node_plan import Ask, Bid, ClassPlan, ask_for, plan_node, plan_quota
 from rackbank.banking.quotas import QuotaController, ceiling, cost_of, quota_gain, quota_line
 from rackbank.banking.reports import Allocation, Contention, UsageReport, largest_unmanaged
-from rackbank.banking.standing import raise_to_standing, standings
 from rackbank.banking.weights import Controls, WeightController, floor_of
 from rackbank.policy.classes import ClassTree, Policy, effective_leaf
 
@@ -103,7 +103,7 @@ class NodeController:
             self._learn(measurement, enforced)
         used = measurement.readings
         if enforced:
-            measurement = partial_periods.at_end(
+            measurement = partial_periods.rates_at_end(
                 before, measurement, enforced.weights, self._present
             )
         self._present = {}
@@ -133,7 +133,7 @@ class NodeController:
         if with_contention and report.loads:
             report.contention = measure_contention(shares, measurement, report.capacity, self._cpus)
             report.own_cores = {n: c for n, c in measurement.own_cores.items() if n in report.loads}
-        ending = partial_periods.ending(before, measurement)
+        ending = partial_periods.ending_classes(before, measurement)
         return report, ReportBasis(measurement, asks, ending, wants_tickets)
 
     def apply_grant(
@@ -189,7 +189,7 @@ class NodeController:
             active = {n: each for n, each in readings.items() if each.active and n in policy.leaves}
             busy = [name for name in active if name not in self._satisfied]
             planned = dict.fromkeys(name for name in busy if name in self._granted_shares)
-            raise_to_standing(weights, standings(policy, busy), planned, active)
+            raise_to_local_weights(weights, local_plain_weights(policy, busy), planned, active)
         capacity = self._latest.capacity
         controls = Controls(
             weights, *self._quotas.caps(policy, readings, capacity, self._cluster_capacity)
@@ -258,7 +258,7 @@ class NodeController:
     def _shares(self, policy: Policy) -> Mapping[str, NodeShare]:
         if not policy.fractions_vary:
             return node_shares(policy, self._cluster_capacity)
-        # A class that no grant covers has its standing instead (see `standing`).
+        # A class that no grant covers has its local plain weight instead (see `local_weights`).
         shares = dict.fromkeys(policy.leaves, NodeShare(0.0, 0.0))
         for name, each in policy.written.classes.items():
             if each.node_min and name in shares:

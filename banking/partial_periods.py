@@ -14,7 +14,7 @@ STEADY_PART = 0.2
 """A period is steady if no class's demand changed by more than this part of the node."""
 CHANGE_FACTOR = 1.25
 """A class whose demand fell by this factor may be ending."""
-STRETCH_MAX = 10.0
+SCALE_MAX = 10.0
 """The most by which the figures of a class are multiplied, if its start isn't known."""
 _PRESENT_MIN = 1e-6
 
@@ -25,13 +25,13 @@ def is_steady(before: Measurement, now: Measurement) -> bool:
     return not before.readings or all(abs(change) <= most for change in changes)
 
 
-def ending(before: Measurement, now: Measurement) -> set[str]:
+def ending_classes(before: Measurement, now: Measurement) -> set[str]:
     """The classes whose work may have ended during the period."""
     readings = now.readings.items()
     return {name for name, each in readings if each.demand * CHANGE_FACTOR < _demand(before, name)}
 
 
-def at_end(
+def rates_at_end(
     before: Measurement,
     now: Measurement,
     weights: Mapping[str, float],
@@ -43,7 +43,7 @@ def at_end(
     only a starved class shows it: by how far it is from what its weight gives.
     """
     started = {
-        name: 1 / max(present[name], _PRESENT_MIN) if name in present else STRETCH_MAX
+        name: 1 / max(present[name], _PRESENT_MIN) if name in present else SCALE_MAX
         for name, each in now.readings.items()
         if each.usage and not _demand(before, name) and (name in present or _is_denied(each))
     }
@@ -57,8 +57,8 @@ def at_end(
     readings = dict(now.readings)
     for (name, each), cpus in zip(active.items(), water_fill(now.capacity, bids), strict=True):
         if name in started and cpus > each.usage:
-            stretch = started[name] if name in present else min(cpus / each.usage, STRETCH_MAX)
-            demand = min(now.capacity, each.demand * stretch)
+            scale = started[name] if name in present else min(cpus / each.usage, SCALE_MAX)
+            demand = min(now.capacity, each.demand * scale)
             readings[name] = replace(each, usage=min(cpus, demand), demand=demand)
         elif name not in started and each.needy and cpus < each.usage:
             readings[name] = replace(each, usage=cpus)

@@ -16,7 +16,7 @@ from rackbank.policy.templates import INSTANCES_MAX
 
 ROWS_MAX = CLASSES_MAX + INSTANCES_MAX
 """The most classes in a sum of reports. Those that want least are left out, and get no grant: they
-keep their standing on each node, and count as unmanaged work under the name `BEYOND_LIMIT`."""
+keep their local plain weights, and count as unmanaged work under the name `BEYOND_LIMIT`."""
 BEYOND_LIMIT = "instances beyond the limit"
 UNMANAGED_NAMES_MAX = 5
 """How many unmanaged cgroups a report names. The rest are summed under `OTHER_WORK`."""
@@ -44,7 +44,7 @@ QuotaGrant = tuple[float, float]
 
 QuotaTerms = tuple[float, float, float]
 """For the same class: (the CPUs that its quota gains for each unit of cost below the mean, a part
-of its allowance in proportion to the asks, the seconds that its debt would take to pay)."""
+of its quota in proportion to the asks, the seconds that its debt would take to pay)."""
 
 Row = TypeVar("Row", bound=tuple[float, ...])
 

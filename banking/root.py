@@ -216,8 +216,8 @@ class BudgetController:
             shares = node_shares(policy, report.capacity)
             granted.shares = {name: shares[name] for name in granted.tickets}
         if tree.capped:
-            allowances = self._caps.allowances(policy, report, entitled, elapsed_s, lag)
-            for name, (cpus, in_debt_s) in allowances.items():
+            quotas = self._caps.cluster_quotas(policy, report, entitled, elapsed_s, lag)
+            for name, (cpus, in_debt_s) in quotas.items():
                 _grant_quota(granted, report, name, cpus, in_debt_s)
         self._latest, self._described = _Round(tree, report, demand, granted, policy), {}
         self._is_observing = observing

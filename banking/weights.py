@@ -160,7 +160,7 @@ class WeightController:
                 # next burst start where the last one ended.
                 weight = max(self._when_needy[name], floor)
             self._intended[name] = weight
-        self._ready_idle_classes(shares, readings)
+        self._raise_idle_weights(shares, readings)
         self._boost_latency(shares, readings, capacity)
 
     def forget_corrections(self) -> None:
@@ -195,18 +195,18 @@ class WeightController:
             weights = {name: weight / largest for name, weight in weights.items()}
         return weights
 
-    def _ready_idle_classes(
+    def _raise_idle_weights(
         self, shares: Mapping[str, NodeShare], readings: Mapping[str, ClassReading]
     ) -> None:
         """Raises each idle class's remembered weight to what would win that part of the node from
         the classes that have taken its place."""
         active = [name for name, each in readings.items() if each.active]
-        rivals = min(1.0, sum([self._intended[name] for name in active]))
+        competing = min(1.0, sum([self._intended[name] for name in active]))
         room = min(REMEMBERED_PART_MAX, 1 - sum([shares[name].node_min for name in active]))
         for name, remembered in self._when_needy.items():
             if not readings[name].active:
                 part = min(remembered, room)
-                self._intended[name] = max(self._intended[name], rivals * part / (1 - part))
+                self._intended[name] = max(self._intended[name], competing * part / (1 - part))
 
     def _correct(
         self,

@@ -76,7 +76,7 @@ class EventLog:
         kept = {e for e in latest.values() if e.notice and e.notice.state == "began"}
         for kinds, group in groups.items():
             limit = MEMORY_EVENTS_MAX if kinds == MEMORY_KINDS else EVENTS_MAX
-            for event in _least_missed_first(group)[:-limit] if len(group) > limit else ():
+            for event in _in_eviction_order(group)[:-limit] if len(group) > limit else ():
                 if event not in kept:
                     del self.entries[event]
 
@@ -85,7 +85,7 @@ class EventLog:
         return by_time(event for event, number in self.entries.items() if number >= sequence)
 
 
-def _least_missed_first(oldest_first: list[ClusterEvent]) -> list[ClusterEvent]:
+def _in_eviction_order(oldest_first: list[ClusterEvent]) -> list[ClusterEvent]:
     later = Counter(event.subject for event in oldest_first)
     repeats, others = list[ClusterEvent](), list[ClusterEvent]()
     for event in oldest_first:

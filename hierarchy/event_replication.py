@@ -5,7 +5,7 @@ from rackbank.common.serialization import as_dict
 from rackbank.hierarchy.documents.distribution import events_for_documents
 from rackbank.hierarchy.documents.store import DocumentStore
 from rackbank.hierarchy.event_log import EVENTS_MAX, EventLog, by_time
-from rackbank.hierarchy.queries.totals import computed
+from rackbank.hierarchy.queries.totals import offload_if_large
 from rackbank.hierarchy.rpc import Call
 from rackbank.hierarchy.settings import MemberClock
 from rackbank.hierarchy.tree.membership import Membership
@@ -116,7 +116,7 @@ def get_events(
     logged = {(each.kind, each.subject, each.time) for each in known}
     signed = events_for_documents(documents)
     known.update(each for each in signed if (each.kind, each.subject, each.time) not in logged)
-    return (yield from computed(len(known), _latest, known, request.since, limit, is_whole))
+    return (yield from offload_if_large(len(known), _latest, known, request.since, limit, is_whole))
 
 
 def _latest(known: set[ClusterEvent], since: float, limit: int, is_whole: bool) -> LocalReply:
@@ -127,5 +127,5 @@ def _latest(known: set[ClusterEvent], since: float, limit: int, is_whole: bool) 
 
 
 def _public_fields(event: ClusterEvent) -> dict[str, object]:
-    """Any user may ask for events, and the facts of a kill may hold a command that /proc hides."""
+    """Any user may ask for events, and the details of a kill may hold a command that /proc hides."""
     return {key: value for key, value in as_dict(event).items() if key != "notice"}

@@ -58,7 +58,7 @@ def handler_table(
             local.GetBreakdown: partial(shares.get_breakdown, view, documents),
             local.Explain: partial(shares.explain_class, view, documents),
             local.GetUsers: partial(_get_users, view),
-            local.GetLoads | local.GetClassWork: partial(_get_places, view),
+            local.GetLoads | local.GetClassWork: partial(_get_class_load, view),
             local.GetEvents: partial(get_events, view, documents, event_log),
             local.GetDocuments: partial(members.get_documents, sync),
             local.GetHistory: partial(members.get_history, sync),
@@ -83,14 +83,14 @@ def _get_users(view: TreeView, request: local.GetUsers) -> local.LocalCoroutine:
     return get_users(view, request)
 
 
-def _get_places(
+def _get_class_load(
     view: TreeView, request: local.GetLoads | local.GetClassWork
 ) -> local.LocalCoroutine:
-    from rackbank.hierarchy.queries import places  # Only the page needs it.
+    from rackbank.hierarchy.queries import class_load  # Only the page needs it.
 
     if isinstance(request, local.GetLoads):
-        return places.get_loads(view, request)
-    return places.get_class_work(view, request)
+        return class_load.get_loads(view, request)
+    return class_load.get_class_work(view, request)
 
 
 def _query_machine(query: requests.NodeQuery) -> Coroutine[requests.PeerReply]:

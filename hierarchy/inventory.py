@@ -187,7 +187,7 @@ class InventoryRegistry:
         while True:
             before = self.inventory
             changed = partial(_with_change, before, change)
-            after = yield from _computed(changed, len(before.blocks) + added)
+            after = yield from _offload_if_many(changed, len(before.blocks) + added)
             if isinstance(after, ErrorReply):
                 return after
             if self.inventory.blocks is before.blocks:  # Or else another change came first.
@@ -218,7 +218,7 @@ def _with_change(inventory: Inventory, change: _Change) -> Inventory | ErrorRepl
         return ErrorReply(str(error))
 
 
-def _computed(function: Callable[[], _Result], blocks: int) -> Coroutine[_Result]:
+def _offload_if_many(function: Callable[[], _Result], blocks: int) -> Coroutine[_Result]:
     """Calls a function that goes through some blocks: at once if they are few, or else aside."""
     if blocks < BLOCKS_PER_REPLY:
         return function()
@@ -258,11 +258,11 @@ def locate(view: TreeView, request: local.Locate) -> LocalCoroutine:
                 pending.append((host, skip + BLOCKS_PER_REPLY))
         # This also lets other events in between this member's own pages, which come at once.
         count = sum(len(page.blocks) for _, page in pages)
-        blocks += yield from _computed(partial(_blocks_in, pages), count)
+        blocks += yield from _offload_if_many(partial(_blocks_in, pages), count)
         if len(blocks) > REPLICAS_MAX:
             advice = "ask for less at a time"
             return ErrorReply(f"that is more than {REPLICAS_MAX:,} replicas; {advice}")
-    merged = yield from _computed(partial(merge_replicas, blocks), len(blocks))
+    merged = yield from _offload_if_many(partial(merge_replicas, blocks), len(blocks))
     return LocalReply({"blocks": merged, "has_path": has_path, "complete": is_complete})
 
 

@@ -231,9 +231,9 @@ class Member:
                 self._over_memory.on_over(event)
             case events.KilledForMemory(name, count):
                 self._outbox.log("killed_for_memory", service_class=name, count=count)
-                self._notices.on_trouble(event)
+                self._notices.on_kill_or_failure(event)
             case events.DeliveryFailed():
-                self._notices.on_trouble(event)
+                self._notices.on_kill_or_failure(event)
             case events.SeedsResolved():
                 self._view.seeds = event.seeds
                 self._prober.restart()

@@ -8,7 +8,7 @@ from typing import Self
 from rackbank.hierarchy.wire.messages import MemberInfo
 from rackbank.topology.location import domains
 
-PATIENCE_MAX = 4
+TIMEOUT_FACTOR_MAX = 4
 QUERY_TIMEOUT_S_MIN = 0.25
 """However short the period, a busy manager may take this long to accept a call and answer it."""
 
@@ -68,21 +68,21 @@ class Pace:
     set_at: float = -math.inf
     bits_per_s: int | None = None
     """The rate of this member's link, when it was last found slow. None if it only lost reports."""
-    for_callers: int = 1
+    for_joiners: int = 1
     """For the members that ask this one for a manager."""
     above: int = 1
     """For this member, as last heard from its manager or on the way to one."""
-    patience: int = 1
+    timeout_factor: int = 1
     """The factor on this member's timeouts that its manager has asked for, whatever the pace."""
 
     @property
     def slowest(self) -> int:
-        return max(self.own, self.above, self.patience)
+        return max(self.own, self.above, self.timeout_factor)
 
     @property
-    def patience_beneath(self) -> int:
+    def children_timeout_factor(self) -> int:
         """Under a slowed manager, a copy of its member list can fill this member's link a while."""
-        return min(self.above, PATIENCE_MAX)
+        return min(self.above, TIMEOUT_FACTOR_MAX)
 
 
 @dataclass(slots=True)

@@ -153,7 +153,7 @@ _Inheritance = tuple[list[MatchRule], Owner | None]
 
 
 @dataclass(slots=True)
-class _Division:
+class _SubtreeMatch:
     """The result for one subtree. It is used again for as long as that subtree stays the same."""
 
     cgroup: CgroupTree
@@ -164,7 +164,7 @@ class _Division:
     classes: dict[str, str | None] = field(default_factory=dict)
     passed_on: dict[str, _Inheritance] = field(default_factory=dict)
     """For each cgroup that is divisible."""
-    children: dict[str, "_Division"] = field(default_factory=dict)
+    children: dict[str, "_SubtreeMatch"] = field(default_factory=dict)
 
 
 def has_match_rules(policy: Policy) -> bool:
@@ -188,7 +188,7 @@ class CgroupMatcher:
             r for r in self._rules if NO_OWNER in policy.leaf_for(r.service_class)
         }
         self._above_logins = [*self._rules_for(USER_SLICE, None), *self._rules_for("/", None)]
-        self._latest = _Division(CgroupTree(""), ([], None), set())
+        self._latest = _SubtreeMatch(CgroupTree(""), ([], None), set())
 
     @property
     def classes(self) -> dict[str, str | None]:
@@ -197,7 +197,7 @@ class CgroupMatcher:
 
     def assign(self, root: CgroupTree) -> MatchResult:
         rules = self._rules_for(root.path, root.owner)
-        top = _Division(root, ([], None), set(rules))
+        top = _SubtreeMatch(root, ([], None), set(rules))
         top.classes[root.path] = self._unit(root.path, rules, None).service_class
         self._divide_children(top, (rules, None), self._latest)
         self._latest = top
@@ -225,7 +225,7 @@ class CgroupMatcher:
         above, owner_above = self._latest.passed_on[cgroup_parent(path)]
         if (rules := _applicable(path, self._rules_for(path, owner), above)) is None:
             return None
-        rules = [rule for rule in rules if not self._spares(rule, path, owner)]
+        rules = [rule for rule in rules if not self._skips_system_account(rule, path, owner)]
         return self._unit(path, rules, owner or owner_above).service_class
 
     def class_of_workload(self, cgroup: CgroupTree) -> str | None:
@@ -240,15 +240,15 @@ class CgroupMatcher:
         """Whether a cgroup's class can be told only once its user is known."""
         if not self.needs_owners or is_protected(cgroup_name(path)):
             return False
-        own, rival = self._rules_for(path, None), self._best_by_owner
-        is_settled = bool(own) and (rival is None or own[0].precedence < rival)
+        own, by_owner = self._rules_for(path, None), self._best_by_owner
+        is_settled = bool(own) and (by_owner is None or own[0].precedence < by_owner)
         return not is_settled or own[0] in self._to_templates
 
     def _divide_children(
         self,
-        parent: _Division,
+        parent: _SubtreeMatch,
         passed_on: _Inheritance,
-        earlier: _Division | None,
+        earlier: _SubtreeMatch | None,
         *,
         is_inside: bool = False,
     ) -> None:
@@ -270,17 +270,17 @@ class CgroupMatcher:
             parent.passed_on |= each.passed_on
 
     def _divide(
-        self, cgroup: CgroupTree, inherits: _Inheritance, earlier: _Division | None
-    ) -> _Division:
+        self, cgroup: CgroupTree, inherits: _Inheritance, earlier: _SubtreeMatch | None
+    ) -> _SubtreeMatch:
         """Divides a cgroup into the fewest units."""
         path, own = cgroup.path, self._rules_for(cgroup.path, cgroup.owner)
         found = _applicable(path, own, inherits[0])
         if (reason := self._why_left_alone(cgroup)) or found is None:
             unit = CgroupUnit(path, None, reason or "the machine needs it, so it keeps its weight")
             used = {rule for each in cgroup for rule in self._rules_for(each.path, each.owner)}
-            return _Division(cgroup, inherits, used, [unit])
-        result, owner = _Division(cgroup, inherits, set(own)), cgroup.owner or inherits[1]
-        rules = [rule for rule in found if not self._spares(rule, path, cgroup.owner)]
+            return _SubtreeMatch(cgroup, inherits, used, [unit])
+        result, owner = _SubtreeMatch(cgroup, inherits, set(own)), cgroup.owner or inherits[1]
+        rules = [rule for rule in found if not self._skips_system_account(rule, path, cgroup.owner)]
         result.conflicts += self._conflicts(path, rules, own)
         whole = self._unit(path, rules, owner)
         if found and not rules:
@@ -303,11 +303,11 @@ class CgroupMatcher:
         return (self.finds_pods and is_pods_root(path)) or (self.finds_jobs and is_slurm_root(path))
 
     def _divide_inside(
-        self, cgroup: CgroupTree, inherits: _Inheritance, earlier: _Division | None
-    ) -> _Division:
+        self, cgroup: CgroupTree, inherits: _Inheritance, earlier: _SubtreeMatch | None
+    ) -> _SubtreeMatch:
         """Divides a cgroup of Kubernetes' or Slurm's into its pods or jobs, and what is neither."""
         path, work, own = cgroup.path, cgroup.workload, self._workload_rules(cgroup)
-        result, reason = _Division(cgroup, inherits, set(own)), cgroup.skip_reason
+        result, reason = _SubtreeMatch(cgroup, inherits, set(own)), cgroup.skip_reason
         if cgroup.pending_uid is not None:
             reason = _why_pending(cgroup)
         elif _is_system(work) and not own:
@@ -338,11 +338,11 @@ class CgroupMatcher:
     def _conflicts(self, subject: str, rules: list[MatchRule], own: list[MatchRule]) -> list[str]:
         if not (rules and (first := rules[0]) in own):
             return []
-        rivals = (r for r in rules if not (self._is_fallback(r, own) or are_related(r, first)))
+        conflicting = (r for r in rules if not (self._is_fallback(r, own) or are_related(r, first)))
         return [
             f"{subject} is matched by {quoted(first.service_class)} ({first}) and by "
             f"{quoted(other.service_class)} ({other}); it goes to the first"
-            for other in itertools.islice(rivals, 1)
+            for other in itertools.islice(conflicting, 1)
         ]
 
     def _why_left_alone(self, cgroup: CgroupTree) -> str | None:
@@ -350,7 +350,7 @@ class CgroupMatcher:
             return _why_pending(cgroup)
         return cgroup.skip_reason
 
-    def _spares(self, rule: MatchRule, path: str, owner: Owner | None) -> bool:
+    def _skips_system_account(self, rule: MatchRule, path: str, owner: Owner | None) -> bool:
         """Whether a rule that is meant for every person has found root's or a service's account."""
         if not (owner and owner.is_system and rule in self._to_templates):
             return False

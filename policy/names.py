@@ -28,7 +28,7 @@ from rackbank.policy.workloads import POD_KINDS, SLURM_KINDS
 
 OUTLINE_PER_TABLE_MAX = 4
 """Each exception has its own copy of the classes beneath its template, which could be very many."""
-_RIVAL_KINDS = ("users", "groups"), ("namespaces",), SLURM_KINDS
+_OVERLAPPING_KINDS = ("users", "groups"), ("namespaces",), SLURM_KINDS
 """Keys that find the same work, the strongest first."""
 
 
@@ -152,23 +152,23 @@ def _shadowed(templates: Templates) -> Iterator[tuple[str, str]]:
     first = {entry: name for name in reversed(names) for entry in entries[name]}
     places = {name: place for place, name in enumerate(names)}
 
-    def taker(name: str, kind: str, glob: str) -> str:
-        rivals = next((each for each in _RIVAL_KINDS if kind in each), ())
-        for rival in rivals[: rivals.index(kind) + 1] if rivals and {*glob} & {*"*?["} else ():
-            everyone = first.get((rival, "*")) if rival != "groups" else None  # Not all have one.
-            is_stronger = everyone and (rival != kind or places[everyone] < places[name])
+    def winner(name: str, kind: str, glob: str) -> str:
+        kinds = next((each for each in _OVERLAPPING_KINDS if kind in each), ())
+        for other in kinds[: kinds.index(kind) + 1] if kinds and {*glob} & {*"*?["} else ():
+            everyone = first.get((other, "*")) if other != "groups" else None  # Not all have one.
+            is_stronger = everyone and (other != kind or places[everyone] < places[name])
             if everyone and is_stronger and everyone not in ancestry(name):
                 return everyone
         return first[kind, glob]
 
     for name in names:
-        takers = {taker(name, *entry) for entry in entries[name]}
+        winners = {winner(name, *entry) for entry in entries[name]}
         resolved = templates.resolve(name)
         is_template = has_variable(name) or (resolved and resolved.variables)
-        has_empty_match = "match" in templates.tables[name] and not takers
+        has_empty_match = "match" in templates.tables[name] and not winners
         if is_template and has_empty_match and not any(map(entries.get, ancestry(name))):
             yield name, "it can never match, since its match lists nothing; fill that or remove it"
-        if is_template and takers and not any(name in ancestry(each) for each in takers):
-            others = listed([quoted(each) for each in sorted(takers)])
+        if is_template and winners and not any(name in ancestry(each) for each in winners):
+            others = listed([quoted(each) for each in sorted(winners)])
             remedy = "list that once, or by exact names"
             yield name, f"it can never match, since {others} takes the same work; {remedy}"

@@ -146,7 +146,10 @@ def _unit_claims(
         if unit.request:
             claim = max(claim, unit.request, pods.SPARE * floor * (floor == demand))
         claims.append(CgroupClaim(unit.path, name, original, demand, due, claim, unit.runnable))
-        claims[-1].is_instance, claims[-1].is_alone = unit.is_instance, NEAR_REQUEST * floor > due
+        claims[-1].is_instance, claims[-1].is_own_group = (
+            unit.is_instance,
+            NEAR_REQUEST * floor > due,
+        )
     return claims
 
 
@@ -159,12 +162,12 @@ def _branch_claim(
 ) -> CgroupClaim:
     """A branch's claim. It exceeds what the branch is due only if no child would take the extra."""
     wanted = min(sum(each.demand for each in unmanaged), UNMANAGED_PART_MAX * capacity)
-    allowance = max(sum(each.usage for each in unmanaged), wanted)
-    due = sum(each.due for each in siblings) + allowance
+    for_unmanaged = max(sum(each.usage for each in unmanaged), wanted)
+    due = sum(each.due for each in siblings) + for_unmanaged
     claim = max(due, UNMANAGED_PART_MIN * capacity * bool(unmanaged or path in LOGIN_SLICES))
     if not any(each.wants_more for each in siblings):
-        claim = max(claim, max(each.claim for each in siblings) + allowance)
-    demand = sum(each.demand for each in siblings) + allowance
+        claim = max(claim, max(each.claim for each in siblings) + for_unmanaged)
+    demand = sum(each.demand for each in siblings) + for_unmanaged
     runnable = sum(each.runnable for each in siblings) + sum(each.runnable for each in unmanaged)
     is_login = cgroup_name(path).startswith("user-") and all(each.is_instance for each in siblings)
     return CgroupClaim(path, path, original, demand, due, claim, runnable, is_instance=is_login)
@@ -280,7 +283,7 @@ class WritePlanner:
                 self._plan_pods(plan, path, siblings, capacity)
             elif wanted := self._wanted(path, siblings, work, scales, is_shared=path in shared):
                 if any(each.path in above_pods for each in siblings):
-                    siblings, wanted = self._sparing_kubelet(siblings, wanted, above_pods)
+                    siblings, wanted = self._protect_kubelet(siblings, wanted, above_pods)
                 plan.governed.update(each.path for each in siblings)
                 adjustment = self._adjust_weights(siblings, wanted, capacity)
                 plan.weights |= self._limiter.allow(path, adjustment)
@@ -307,7 +310,7 @@ class WritePlanner:
         weights = pods.weights_for(path, siblings, self._states, self._cpus, self._default_weight)
         shrink, settings, kept = min(1.0, self._bounds[1] / max(weights)), [], {}
         for each, wanted in zip(siblings, weights, strict=True):
-            state, group = self._states[each.path], each.path if each.is_alone else each.group
+            state, group = self._states[each.path], each.path if each.is_own_group else each.group
             value = state.weight
             if each.is_unmanaged and not value and wanted <= state.original_weight * 1.001:
                 value = kept[each.path] = state.original_weight
@@ -326,7 +329,7 @@ class WritePlanner:
         plan.governed.update(each.path for each in siblings if each.path not in kept)
         plan.weights |= self._limiter.allow(path, adjustment)
 
-    def _sparing_kubelet(
+    def _protect_kubelet(
         self, siblings: list[CgroupClaim], weights: list[float], above_pods: Collection[str]
     ) -> tuple[list[CgroupClaim], list[float]]:
         """The siblings to weigh, and their weights, such that pods gain nothing on the kubelet.

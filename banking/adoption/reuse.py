@@ -125,8 +125,8 @@ def _reused(basis: _Basis, weights: Mapping[str, float]) -> WritePlan | None:
     ratios = {}
     for (name, before), due in zip(plan.due.items(), dues, strict=True):
         own = PRESSING * OWN_DUE_TOLERANCE * before if name in instances else math.inf
-        is_sated = min(before, due) >= demands[name] * 0.999
-        if not is_sated and abs(due - before) > min(TOLERANCE * basis.capacity, own):
+        is_satisfied = min(before, due) >= demands[name] * 0.999
+        if not is_satisfied and abs(due - before) > min(TOLERANCE * basis.capacity, own):
             return None
         if due:
             ratios[name] = clamp(plan.expected[name] / due, 0.25, 4.0)

@@ -87,7 +87,7 @@ class CgroupClaim:
     request: float = 0.0
     is_unmanaged: bool = False
     """Whether it is a pod in no class. Its weight is never lowered."""
-    is_alone: bool = False
+    is_own_group: bool = False
     """Whether its error counts by itself, as a pod's does when its request is at stake."""
 
     @property

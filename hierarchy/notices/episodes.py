@@ -28,7 +28,7 @@ class EpisodeChange:
     """The beginning or the end of an episode, of which users have yet to be told."""
 
     service_class: str
-    facts: NoticeDetails
+    details: NoticeDetails
     previous: ClusterEvent | None = None
     """The last beginning or end for the same class and cause."""
     node: str | None = None
@@ -50,8 +50,8 @@ class _Episodes:
     @property
     def told(self) -> NoticeDetails | None:
         """The notice that began the open episode, if there is one."""
-        facts = self.latest and self.latest.notice
-        return facts if facts and facts.state == "began" else None
+        details = self.latest and self.latest.notice
+        return details if details and details.state == "began" else None
 
 
 class EpisodeTracker:
@@ -65,21 +65,21 @@ class EpisodeTracker:
     def learn(self, events: Iterable[ClusterEvent]) -> None:
         """Takes in new events, the oldest first."""
         for event in events:
-            if not (facts := event.notice):
+            if not (details := event.notice):
                 continue
             episodes = self._episodes(event.episode_key)
             latest = episodes.latest
-            if facts.state == "killed":
+            if details.state == "killed":
                 if not (latest and latest.notice and event.time <= latest.notice.kills_until):
-                    episodes.untold_kills += facts.kills
+                    episodes.untold_kills += details.kills
                     episodes.kill = max(event, episodes.kill or event, key=lambda e: e.time)
                     episodes.active_at = self._now
             elif latest is None or event.time > latest.time:
                 episodes.latest, episodes.held_s, episodes.active_at = event, 0.0, self._now
-                episodes.untold_kills = max(0, episodes.untold_kills - facts.kills)
-                if episodes.kill and episodes.kill.time <= facts.kills_until:
+                episodes.untold_kills = max(0, episodes.untold_kills - details.kills)
+                if episodes.kill and episodes.kill.time <= details.kills_until:
                     episodes.kill, episodes.untold_kills = None, 0
-                if facts.state == "ended":
+                if details.state == "ended":
                     episodes.ends.append(event.time)
 
     def observe(self, now: float, held: Mapping[str, str]) -> None:
@@ -97,7 +97,7 @@ class EpisodeTracker:
         due = [*self._endings(after_s, members)]
         room = EPISODES_MAX - sum(each.told is not None for each in self._by_key.values())
         due += [*self._beginnings(after_s, members)][: max(0, room)]
-        return sorted(due, key=lambda change: change.facts.reason != "memory")
+        return sorted(due, key=lambda change: change.details.reason != "memory")
 
     def open_episodes(self) -> list[EpisodeChange]:
         """The end of every episode that is open, for when notices have been turned off."""
@@ -112,11 +112,11 @@ class EpisodeTracker:
                 continue
             if each.kill and each.kill.notice:
                 kills = replace(each.kill.notice, kills=each.untold_kills)
-                facts = replace(kills, state="began", kills_until=each.kill.time, members=members)
-                yield EpisodeChange(name, facts, each.latest, each.kill.by)
+                details = replace(kills, state="began", kills_until=each.kill.time, members=members)
+                yield EpisodeChange(name, details, each.latest, each.kill.by)
             elif not is_memory and name in self._held and each.held_s >= after_s:
-                facts = NoticeDetails(self._held[name], "began", members=members)
-                yield EpisodeChange(name, facts, each.latest)
+                details = NoticeDetails(self._held[name], "began", members=members)
+                yield EpisodeChange(name, details, each.latest)
 
     def _endings(self, after_s: float, members: int) -> Iterator[EpisodeChange]:
         shortest_s = max(min(after_s, QUIET_S), QUIET_PERIODS_MIN * self._period_s)
@@ -144,5 +144,5 @@ class EpisodeTracker:
 def _ending(name: str, episodes: _Episodes) -> EpisodeChange:
     assert episodes.told
     until = max(episodes.told.kills_until, episodes.kill.time if episodes.kill else -math.inf)
-    facts = replace(episodes.told, state="ended", kills=episodes.untold_kills, kills_until=until)
-    return EpisodeChange(name, facts, episodes.latest)
+    details = replace(episodes.told, state="ended", kills=episodes.untold_kills, kills_until=until)
+    return EpisodeChange(name, details, episodes.latest)

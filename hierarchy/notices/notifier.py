@@ -93,7 +93,7 @@ class Notifier:
         nodes, modes = [e.member for e in present], self._documents.modes
         if all(e.released or modes.of(e.member.name) == "observe" for e in present):
             return
-        beginning = tuple(each.service_class for each in changes if each.facts.state == "began")
+        beginning = tuple(each.service_class for each in changes if each.details.state == "began")
         sampled = nodes if beginning else []
         by_node = yield from sample_nodes(sampled, ProcessQuery(Viewer(uid=0), beginning))
         channels = yield from ask_machines(nodes, NodeQuery(TOPIC), CHANNELS)
@@ -113,10 +113,10 @@ class Notifier:
 
     def _record(self, change: EpisodeChange, notices: Sequence[Notice]) -> None:
         told = tuple((each.user, each.uid) for each in notices)
-        text, facts = event_text(change, notices), replace(change.facts, told=told)
+        text, details = event_text(change, notices), replace(change.details, told=told)
         # The last root's clock may have been ahead, and the latest event says what holds now.
         after = change.previous.time if change.previous else 0.0
-        self._log.record("notice", change.service_class, text, facts, after=after)
+        self._log.record("notice", change.service_class, text, details, after=after)
 
     def _deliver(
         self,

@@ -26,7 +26,7 @@ REPEAT_S = 60.0
 SETTLING_PERIODS = 12
 """A new root waits this long for reports, and for the events that say what was told before."""
 
-_Trouble = KilledForMemory | DeliveryFailed
+_KillOrFailure = KilledForMemory | DeliveryFailed
 
 
 @dataclass(eq=False)
@@ -40,13 +40,13 @@ class NoticeService:
     _replicator: EventReplicator
 
     def __post_init__(self) -> None:
-        self._unrecorded: dict[object, _Trouble] = {}
+        self._unrecorded: dict[object, _KillOrFailure] = {}
         self._recorded_at: dict[object, float] = {}
         self._root: Seat | None = None
         self._settled_at = 0.0
         self._notifier: Notifier | None = None
 
-    def on_trouble(self, event: _Trouble) -> None:
+    def on_kill_or_failure(self, event: _KillOrFailure) -> None:
         key = (
             event.channel if isinstance(event, DeliveryFailed) else (event.service_class, event.uid)
         )
@@ -80,7 +80,7 @@ class NoticeService:
             self._recorded_at[key] = now
             self._record(self._unrecorded.pop(key))
 
-    def _record(self, event: _Trouble) -> None:
+    def _record(self, event: _KillOrFailure) -> None:
         node, count = self._view.settings.name, event.count
         if isinstance(event, DeliveryFailed):
             notices = "a notice" if count == 1 else f"{count:,} notices"
@@ -94,5 +94,5 @@ class NoticeService:
             f"{format_size(event.limit_bytes)} on {node}, and lost {processes}"
         )
         command = event.command and event.command[:COMMAND_CHARS_MAX]
-        facts = NoticeDetails("memory", "killed", event.uid, count, event.limit_bytes, command)
-        self._log.record("killed", event.service_class, text, facts)
+        details = NoticeDetails("memory", "killed", event.uid, count, event.limit_bytes, command)
+        self._log.record("killed", event.service_class, text, details)

@@ -40,21 +40,21 @@ class NoticeWriter:
 
     def notices(self, change: EpisodeChange) -> list[Notice]:
         """One for each user who is to be told. The end goes to those who heard of the beginning."""
-        name, facts = change.service_class, change.facts
-        if facts.state == "ended":
-            if facts.reason == "memory" and not facts.kills:
+        name, details = change.service_class, change.details
+        if details.state == "ended":
+            if details.reason == "memory" and not details.kills:
                 return []  # The first notice said all that there is to say.
             text = _ending_text(change)
-            told = facts.told or [("", None)]
-            return [Notice(*user, name, facts.reason, facts.state, text) for user in told]
+            told = details.told or [("", None)]
+            return [Notice(*user, name, details.reason, details.state, text) for user in told]
         recipients = self._recipients(change) or [_Recipient()]
-        write = self._about_kill if facts.reason == "memory" else self._about_cpu
-        blank = Notice("", None, name, facts.reason, facts.state, "")
+        write = self._about_kill if details.reason == "memory" else self._about_cpu
+        blank = Notice("", None, name, details.reason, details.state, "")
         return [write(change, replace(blank, user=r.name, uid=r.uid), r) for r in recipients]
 
     def _recipients(self, change: EpisodeChange) -> list[_Recipient]:
         """The user whose instance the class is, or else the users who did the class's work."""
-        name, uid = change.service_class, change.facts.uid
+        name, uid = change.service_class, change.details.uid
         work = [
             (node, row)
             for node, row in self._work
@@ -100,15 +100,15 @@ class NoticeWriter:
         return any(keys.get(key) for keys in own for key in ("match", "users", "groups"))
 
     def _about_kill(self, change: EpisodeChange, blank: Notice, _: _Recipient) -> Notice:
-        facts, name = change.facts, change.service_class
+        details, name = change.details, change.service_class
         # In a class that users share, the process may have been someone else's.
-        is_theirs = facts.uid is not None or self._owner(name, [])
-        command = facts.command if is_theirs else None
-        what = "a process" if facts.kills == 1 else f"{facts.kills:,} processes"
+        is_theirs = details.uid is not None or self._owner(name, [])
+        command = details.command if is_theirs else None
+        what = "a process" if details.kills == 1 else f"{details.kills:,} processes"
         text = (
             f"The kernel killed {what}{f' ({command})' if command else ''} in class {name} on "
             f"{change.node}, because the class reached its memory limit of "
-            f"{format_size(facts.limit_bytes)} on that node. The limit stays, so use less memory "
+            f"{format_size(details.limit_bytes)} on that node. The limit stays, so use less memory "
             "at a time. Any further kills are summed up in one notice, once there has been none "
             f"for {rough_duration(QUIET_S)}."
         )
@@ -172,13 +172,15 @@ class NoticeWriter:
 
 def event_text(change: EpisodeChange, notices: Sequence[Notice]) -> str:
     """The line for `rackbank events`. Anyone may read it, so it names no command."""
-    name, facts = change.service_class, change.facts
-    if facts.reason == "memory":
-        what = "lost a process to" if facts.state == "began" else "has stopped losing processes to"
+    name, details = change.service_class, change.details
+    if details.reason == "memory":
+        what = (
+            "lost a process to" if details.state == "began" else "has stopped losing processes to"
+        )
         text = f"{name} {what} its node_memory_max"
     else:
-        what = "is" if facts.state == "began" else "is no longer"
-        text = f"{name} {what} held back by {_CAUSES.get(facts.reason, facts.reason)}"
+        what = "is" if details.state == "began" else "is no longer"
+        text = f"{name} {what} held back by {_CAUSES.get(details.reason, details.reason)}"
     users = [
         each.user or f"uid {each.uid}" for each in notices if each.user or each.uid is not None
     ]
@@ -186,8 +188,8 @@ def event_text(change: EpisodeChange, notices: Sequence[Notice]) -> str:
 
 
 def _ending_text(change: EpisodeChange) -> str:
-    name, kills = change.service_class, change.facts.kills
-    if change.facts.reason != "memory":
+    name, kills = change.service_class, change.details.kills
+    if change.details.reason != "memory":
         return f"Your work in class {name} is no longer being slowed down."
     return (
         f"After the last notice, the kernel killed {kills:,} more process{'es' * (kills > 1)} in "

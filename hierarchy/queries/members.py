@@ -12,7 +12,7 @@ from rackbank.hierarchy.documents.distribution import DocumentSync
 from rackbank.hierarchy.documents.modes import Modes
 from rackbank.hierarchy.documents.store import DocumentStore, open_conflicts, revisions, versions_in
 from rackbank.hierarchy.queries.shares import count_instances
-from rackbank.hierarchy.queries.totals import cluster_totals, computed
+from rackbank.hierarchy.queries.totals import cluster_totals, offload_if_large
 from rackbank.hierarchy.queries.walk import TreeWalk, walk_tree
 from rackbank.hierarchy.rpc import Call, Echo
 from rackbank.hierarchy.settings import MemberSettings
@@ -46,7 +46,9 @@ def get_status(view: TreeView, documents: DocumentStore, _: local.GetStatus) -> 
         },
     }
     rows = len(found.members()) + (len(totals.demand) if totals else 0)
-    return (yield from computed(rows, _status, found, documents.modes, in_force, policy, totals))
+    return (
+        yield from offload_if_large(rows, _status, found, documents.modes, in_force, policy, totals)
+    )
 
 
 def _status(

@@ -26,8 +26,8 @@ from rackbank.hierarchy.queries.totals import (
     NO_ROOT,
     class_tree,
     cluster_totals,
-    computed,
     count_classes,
+    offload_if_large,
     totals_of,
 )
 from rackbank.hierarchy.queries.walk import VISITS_MAX
@@ -58,7 +58,7 @@ def explain_class(
     except BadInput as error:
         return ErrorReply(str(error), is_bad_input=True)
     arguments = policy, documents.modes, totals, name, not view.contacts()
-    return (yield from computed(count_classes(policy, totals), _explanation, *arguments))
+    return (yield from offload_if_large(count_classes(policy, totals), _explanation, *arguments))
 
 
 def _explanation(
@@ -285,7 +285,7 @@ class GatheredSubtotals:
         return ErrorReply(text, is_bad_input=True)
 
 
-def descend(
+def gather_subtotals(
     view: TreeView, request: GetSubtotals, *, enter: bool = True
 ) -> Coroutine[GatheredSubtotals]:
     """Asks the managers on the path to the request's domain and, if `enter`, all within it."""
@@ -324,17 +324,21 @@ def get_shares(
     totals = cluster
     if request.of != ROOT:
         if request.of.startswith("/"):
-            found = yield from descend(view, GetSubtotals(request.of), enter=False)
+            found = yield from gather_subtotals(view, GetSubtotals(request.of), enter=False)
             part = found.domains.get(request.of)
         else:
-            found = yield from descend(view, GetSubtotals(ROOT, by_node=True, node=request.of))
+            found = yield from gather_subtotals(
+                view, GetSubtotals(ROOT, by_node=True, node=request.of)
+            )
             part = next((each for _, each in found.rows), None)
         if part is None:
             return found.not_found(request.of)
         totals = part.totals
     arguments = documents.policy, documents.modes, cluster, request.of, totals
     return (
-        yield from computed(count_classes(documents.policy, cluster), _shares_table, *arguments)
+        yield from offload_if_large(
+            count_classes(documents.policy, cluster), _shares_table, *arguments
+        )
     )
 
 
@@ -344,12 +348,14 @@ def get_breakdown(
     """A row of targets and usage for each rack, or each node, of a domain."""
     if (cluster := (yield from cluster_totals(view))) is None:
         return NO_ROOT
-    found = yield from descend(view, GetSubtotals(request.of, by_node=request.by == "node"))
+    found = yield from gather_subtotals(
+        view, GetSubtotals(request.of, by_node=request.by == "node")
+    )
     if request.of != ROOT and request.of not in found.domains:
         return found.not_found(request.of)
     arguments = documents.policy, cluster, request.by, found
     rows = count_classes(documents.policy, cluster) + len(found.rows)
-    return (yield from computed(rows, _breakdown_table, *arguments))
+    return (yield from offload_if_large(rows, _breakdown_table, *arguments))
 
 
 def _breakdown_table(

@@ -84,7 +84,9 @@ def count_classes(policy: Policy, cluster: DomainTotals) -> int:
     return len(policy.classes) + len(cluster.demand) + len(cluster.work)
 
 
-def computed(rows: int, function: Callable[..., _ReplyT], *arguments: object) -> Coroutine[_ReplyT]:
+def offload_if_large(
+    rows: int, function: Callable[..., _ReplyT], *arguments: object
+) -> Coroutine[_ReplyT]:
     """Calls a function that takes time in proportion to its `rows`. See `Computation`."""
     if rows <= INLINE_ROWS_MAX:
         return function(*arguments)

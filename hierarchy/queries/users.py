@@ -14,7 +14,7 @@ from pydantic import Field, TypeAdapter
 
 from rackbank.common.errors import quoted
 from rackbank.common.rpc import Coroutine, ErrorReply
-from rackbank.hierarchy.queries.totals import computed
+from rackbank.hierarchy.queries.totals import offload_if_large
 from rackbank.hierarchy.queries.walk import walk_tree
 from rackbank.hierarchy.rpc import Call
 from rackbank.hierarchy.tree.view import TreeView
@@ -120,7 +120,7 @@ def get_users(view: TreeView, request: GetUsers) -> LocalCoroutine:
         return ErrorReply(f"{problem}; name a smaller domain", True)
     by_node = yield from sample_nodes(nodes, ProcessQuery(Viewer(request.uid, request.gids)))
     rows = sum(map(len, by_node.values()))
-    return (yield from computed(rows, _users_table, of, nodes, by_node))
+    return (yield from offload_if_large(rows, _users_table, of, nodes, by_node))
 
 
 def _users_table(

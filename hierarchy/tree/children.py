@@ -235,9 +235,9 @@ class ChildTable:
     def refresh(self) -> None:
         """Declares silent children dead, and notices drained members. Called once a round."""
         now = self._clock.now
-        patient_s = self._clock.pace.patience_beneath * self._settings.period_s
+        least_period_s = self._clock.pace.children_timeout_factor * self._settings.period_s
         for child in self.by_key.values() if now >= self._grace_ends_at else ():
-            silent_periods = (now - child.heard_at) / max(child.period_s, patient_s)
+            silent_periods = (now - child.heard_at) / max(child.period_s, least_period_s)
             if child.gone and silent_periods > LINGER_PERIODS:
                 child.usage = child.allocation = None
             elif not child.gone and child.member.address != self._settings.address:

@@ -28,9 +28,9 @@ ROUND_PERIODS_MAX = 2.0
 """Reports say little of a longer gap between the root's rounds, so no more counts as debt."""
 TIMED_EVERY = 5
 """One report in this many has its round trip timed. Timing each would only make grants longer."""
-WARNING_PERIODS = 6
+ANNOUNCE_PERIODS = 6
 """For this long after the pace changes, successors get a grant in every round, heard or not."""
-NOTICES_PER_TURN = 3
+ANNOUNCEMENTS_PER_TURN = 3
 """For each child whose turn it is, this many others that keep too fast a pace are told so."""
 
 ReportUp = Callable[[int, UsageReport], int]
@@ -260,7 +260,7 @@ class Seat:
         managers_due, self._grant_at = rounds.managers_are_due, rounds.grants_due_at
         rounds.advance()
         if pace > 1:
-            self._send_notices(present)
+            self._announce_pace(present)
         is_new = now < self._taken_at + LEARNING_PERIODS * pace * self._settings.period_s
         learning = is_new and any(c.usage is None for c in present)
         if (due or self._awaiting_grants) and not learning:
@@ -270,18 +270,18 @@ class Seat:
         else:
             self._grant_down()
 
-    def _send_notices(self, present: list[Child]) -> None:
+    def _announce_pace(self, present: list[Child]) -> None:
         """Tells the pace to children that might give up on this manager before they heard it.
 
         The link may be dropping most datagrams, so the successors, who could take over, go first.
         """
         now, pace, period_s = self._clock.now, self._clock.pace, self._settings.period_s
-        is_recent = now < pace.set_at + WARNING_PERIODS * period_s
+        is_recent = now < pace.set_at + ANNOUNCE_PERIODS * period_s
         unheard = (c for c in present if c.joined_at is not None and now - c.heard_at >= period_s)
-        hasty = [c for c in unheard if c.paced and 2 * c.pace <= pace.own]
-        count = NOTICES_PER_TURN * math.ceil(len(present) / pace.own)
+        too_fast = [c for c in unheard if c.paced and 2 * c.pace <= pace.own]
+        count = ANNOUNCEMENTS_PER_TURN * math.ceil(len(present) / pace.own)
         successors = self.children.successors() if is_recent else []
-        for child in dict.fromkeys([*successors, *hasty[:count]]):
+        for child in dict.fromkeys([*successors, *too_fast[:count]]):
             self._outbox.send(child.member.address, self._grant_for(child))
 
     def _add_up(self) -> None:
@@ -321,7 +321,7 @@ class Seat:
             self.children.set_pace(child, self._clock.pace.own)
         wait_s, versions = self.rounds.schedule(child), self._documents.versions
         grant = Grant(self.depth, self.term, child.allocated_serial, wait_s, versions)
-        grant.pace, grant.patience = child.pace, self._clock.pace.patience_beneath
+        grant.pace, grant.timeout_factor = child.pace, self._clock.pace.children_timeout_factor
         return grant
 
     def _send_grant(self, child: Child) -> None:

@@ -199,7 +199,7 @@ class Membership:
         if depth >= self.top:
             admit(self._view, self._clock, self._outbox, self.seats[depth], join)
             return
-        pace = max(self.pace.above, self.pace.for_callers)
+        pace = max(self.pace.above, self.pace.for_joiners)
         self._outbox.send(sender, wire.Redirect(self.manager_of(depth), pace))
         if self.search and self.search.vacancy and depth + 1 == self.top == join.top:
             self.search.vacancy.add_witness(sender, join)
@@ -277,7 +277,7 @@ class Membership:
         self._outbox.log("root_outdated", warning=True, root=root)
         self.uplink = None
         self._take_seats(0)
-        self.pace.above = self.pace.patience = 1
+        self.pace.above = self.pace.timeout_factor = 1
         claim_s = CLAIM_PERIODS * self.settings.period_s * self.pace.slowest
         self._claim_ends_at = self._clock.now + claim_s
         probe = wire.Probe(self.settings.address, self.candidacy(), heard=True, pace=self.pace.own)
@@ -339,7 +339,7 @@ class Membership:
             return False
         self.search = None
         if self.top == 0:
-            clock.pace.above = clock.pace.patience = 1
+            clock.pace.above = clock.pace.timeout_factor = 1
         for join in vacancy.witnesses.values() if vacancy else ():
             admit(view, clock, self._outbox, self.seats[depth], join)
         # The lost manager's higher seats are refilled at the same time, by their own successors.

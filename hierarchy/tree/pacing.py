@@ -40,7 +40,7 @@ come at random, the ratio is 0.4."""
 
 TYPICAL_BYTES = 300
 """About the size of a `Join`, or of a report with a few classes."""
-CALLERS_MAX = 20_000
+JOINERS_MAX = 20_000
 
 MISSED_PART, MISSED_MIN = 1 / 3, 4
 """The part and number of reports that must follow a missed turn, twice running. Random loss of 20%
@@ -116,7 +116,7 @@ class Pacer:
         self._settings, self._clock, self._outbox = settings, clock, outbox
         self._count_children, self._pace = count_children, clock.pace
         self._meter = RateMeter()
-        self._callers: dict[str, float] = {}
+        self._joiners: dict[str, float] = {}
         """When each member that is looking for a manager or a tree last called, on a slow link."""
         self._report_bits = 8.0 * TYPICAL_BYTES
         self._bits = self._reports = self._missed = self._rejoins = 0
@@ -131,11 +131,11 @@ class Pacer:
             if is_last_part(message.span):
                 self._reports += 1
                 self._missed += message.missed_at_pace >= self._pace.own
-                if self._callers:
-                    self._callers.pop(event.address, None)
+                if self._joiners:
+                    self._joiners.pop(event.address, None)
         elif isinstance(message, Join | Probe):
-            if self._meter.s_per_bit and len(self._callers) < CALLERS_MAX:
-                self._callers[event.address] = now
+            if self._meter.s_per_bit and len(self._joiners) < JOINERS_MAX:
+                self._joiners[event.address] = now
             if isinstance(message, Join) and message.lost_manager == self._settings.address:
                 self._rejoins += 1
         is_slow = self._meter.record(now, bits)
@@ -154,15 +154,15 @@ class Pacer:
     def _needed(self) -> float:
         """The pace at which one round's datagrams would take `ROUND_PERIODS` to arrive."""
         if not self._meter.s_per_bit:
-            self._pace.for_callers = 1
+            self._pace.for_joiners = 1
             return 0.0
         self._pace.bits_per_s = round(1 / self._meter.s_per_bit)
         if self._reports >= SAMPLES:
             self._report_bits = self._bits / self._reports
         pace_per_bit = self._meter.s_per_bit / (ROUND_PERIODS * self._settings.period_s)
-        for_callers = len(self._callers) * 8 * TYPICAL_BYTES * pace_per_bit
-        self._pace.for_callers = min(math.ceil(for_callers / TOLERATED) or 1, PACE_MAX)
-        return for_callers + self._count_children() * self._report_bits * pace_per_bit
+        for_joiners = len(self._joiners) * 8 * TYPICAL_BYTES * pace_per_bit
+        self._pace.for_joiners = min(math.ceil(for_joiners / TOLERATED) or 1, PACE_MAX)
+        return for_joiners + self._count_children() * self._report_bits * pace_per_bit
 
     def _end_turn(self) -> None:
         """Every child has had a turn: doubles the pace if many missed it, or lets the pace fall."""
@@ -173,9 +173,9 @@ class Pacer:
         many_missed = missed >= max(MISSED_MIN, MISSED_PART * heard)
         self._bits = self._reports = self._missed = self._rejoins = 0
         self._turn_began_at = now
-        if self._callers:
+        if self._joiners:
             since = now - pace * period_s
-            self._callers = {each: at for each, at in self._callers.items() if at > since}
+            self._joiners = {each: at for each, at in self._joiners.items() if at > since}
         if many_missed and self._many_missed_before:
             # With one small datagram a round, loss is no longer a sign of too much traffic.
             datagrams = self._count_children() * self._report_bits / (8 * TYPICAL_BYTES)
@@ -183,7 +183,7 @@ class Pacer:
                 self._pace.bits_per_s = None
             self._set(max(pace, min(2 * pace, math.ceil(datagrams))))
             self._held_until = now + HOLD_TURNS * self._pace.own * period_s
-        elif pace > 1 or self._pace.for_callers > 1:
+        elif pace > 1 or self._pace.for_joiners > 1:
             self._meter.expire()
             lower = max(math.ceil(self._needed()), pace // 2 if self._count_children() else 1, 1)
             has_tried = now >= max(self._held_until, self._pace.set_at + pace * period_s)

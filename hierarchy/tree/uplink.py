@@ -55,7 +55,7 @@ class Uplink:
 
     def renew(self) -> None:
         """Restarts the timeout after which the manager counts as lost."""
-        periods = LOST_PERIODS * max(self._clock.pace.above, self._clock.pace.patience)
+        periods = LOST_PERIODS * max(self._clock.pace.above, self._clock.pace.timeout_factor)
         self.lost_at = self._clock.now + periods * self._link_period_s
 
     def send(self, report: Report) -> None:
@@ -92,7 +92,7 @@ class Uplink:
     def accepts(self, grant: Grant) -> bool:
         """Records a grant, and says whether to follow it. A stale grant is only a sign of life."""
         self._clock.pace.above, self._granted_at = grant.pace, self._clock.now
-        self._clock.pace.patience = grant.patience
+        self._clock.pace.timeout_factor = grant.timeout_factor
         self.renew()
         if grant.held_s is not None:
             self._sample_round_trip(grant.report_serial, grant.held_s)

@@ -9,7 +9,7 @@ from rackbank.hierarchy.outbox import MemberOutbox
 from rackbank.hierarchy.settings import MemberClock, MemberSettings
 from rackbank.hierarchy.wire.messages import COUNT_MAX, AncestorManagers, ManagerInfo, MemberInfo
 
-STALE_TERM_NOTICES = 6
+STALE_TERM_REPEATS = 6
 """How many times to tell a manager that its term is too low."""
 
 PEERS_MAX = 32
@@ -33,7 +33,7 @@ class AncestorTable:
         self._highest: list[tuple[int, str | None]] = [(term, None) for term in highest_terms]
         """Each term, with the address of its manager unless the term was read from disk."""
         self._digests: list[int] = []
-        self._notices_left = 0
+        self._repeats_left = 0
 
     def set(self, depth: int, manager: ManagerInfo | None) -> bool:
         """Records a domain's manager, and returns whether the entry changed."""
@@ -44,7 +44,7 @@ class AncestorTable:
         if manager and manager.term >= self.term_floor(depth, manager.address):
             self._highest[depth] = manager.term, manager.address
         elif manager:
-            self._notices_left = STALE_TERM_NOTICES
+            self._repeats_left = STALE_TERM_REPEATS
         return True
 
     def highest_term(self, depth: int) -> int:
@@ -57,9 +57,9 @@ class AncestorTable:
 
     def take_stale(self) -> list[tuple[int, str]]:
         """The depth and address of each manager to tell of a stale term. Called once a period."""
-        if not self._notices_left:
+        if not self._repeats_left:
             return []
-        self._notices_left -= 1
+        self._repeats_left -= 1
         return [
             (depth, manager.address)
             for depth, manager in enumerate(self._managers)

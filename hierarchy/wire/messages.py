@@ -145,7 +145,7 @@ class StandbyReport(Report):
     """
 
 
-@serialized_as(report_serial="answers", document_versions="stamps")
+@serialized_as(report_serial="answers", document_versions="stamps", timeout_factor="patience")
 @dataclass(slots=True)
 class Grant:
     """Down the tree, once a period: the tickets and quotas for a child, by class."""
@@ -165,7 +165,7 @@ class Grant:
     held_s: Seconds | None = None
     """In some grants: how long ago the report arrived, for the child to time the round trip."""
     pace: Periods = 1
-    patience: Periods = 1
+    timeout_factor: Periods = 1
     """A factor for the child's timeouts, from a manager whose own manager has slowed it."""
     offsets: dict[ClassName, Offset] = field(default_factory=dict)
     quota_terms: dict[ClassName, tuple[Cpus, Cpus, Seconds]] = field(default_factory=dict)

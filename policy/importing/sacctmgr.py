@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from rackbank.common.errors import listed, quoted, suggestion
 from rackbank.common.tables import LINE_CHARS_MAX, TableRow
+from rackbank.common.times import exact_duration
 from rackbank.policy.file import DURATION_DAYS_MAX
 from rackbank.policy.importing import slurm
 from rackbank.policy.importing.draft import DraftBuilder, DraftClass
@@ -52,7 +53,6 @@ _USE_BARS = "add -P to the command"
 
 _HALF_LIFE = re.compile(r"^[ \t]*+PriorityDecayHalfLife[ \t]*+=([^#\n]*+).*", re.I | re.M)
 _TIME = re.compile(r"(?:([0-9]{1,9})-)?([0-9]{1,9}(?::[0-9]{1,9}){0,2})")
-_UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 
 
 def take_half_life(text: str, builder: DraftBuilder) -> tuple[str, str | None]:
@@ -74,8 +74,7 @@ def take_half_life(text: str, builder: DraftBuilder) -> tuple[str, str | None]:
         seconds = DURATION_DAYS_MAX * 86400
         effect = f"becomes the longest half_life, {DURATION_DAYS_MAX}d"
         builder.warn("times are cut", line, f"PriorityDecayHalfLife {quoted(value)} {effect}")
-    unit = next(unit for unit, length in _UNITS.items() if seconds % length == 0)
-    return _HALF_LIFE.sub("", text), f"{seconds // _UNITS[unit]}{unit}"
+    return _HALF_LIFE.sub("", text), exact_duration(seconds)
 
 
 def read_dump(text: str, half_life: str | None, builder: DraftBuilder) -> DraftClass:

@@ -154,7 +154,7 @@ def build_tree(
     names_users = lists_all_users and any(each.users for each in accounts.values())
     open_to_users = sum(bool(each.users or not each.children) for each in accounts.values())
     with_templates = len(accounts) - (not top.users) + open_to_users <= CLASSES_MAX
-    homes: list[tuple[_Account, DraftClass]] = []  # Accounts, and the class for their users.
+    user_classes: list[tuple[_Account, DraftClass]] = []  # Accounts, and the class for their users.
     unreached = dict.fromkeys(accounts.values())
     # Not by recursion: accounts whose share is `parent` add no level, so no limit bounds them.
     pending = [(top, root, 0)]
@@ -163,8 +163,8 @@ def build_tree(
         del unreached[account]
         own_bytes = len(account.own.account.encode(errors="replace")) + _RENAMING_BYTES
         account.name_bytes = parent_bytes + len("/") + own_bytes
-        container, home = _add_account(account, parent, with_templates, builder)
-        homes += [(account, home)] if home else []
+        container, user_class = _add_account(account, parent, with_templates, builder)
+        user_classes += [(account, user_class)] if user_class else []
         name_bytes = parent_bytes if container is parent else account.name_bytes
         pending += [(child, container, name_bytes) for child in reversed(account.children)]
     if in_cycle := next(iter(unreached), None):
@@ -173,11 +173,13 @@ def build_tree(
     if not root.children:
         remedy = "add one, and list it again"
         raise BadInput(f"{builder.source}: there is no account but root; {remedy}")
-    for account, home in homes if names_users else ():
+    for account, user_class in user_classes if names_users else ():
         for each in account.users:
-            home.own_users[each.user] = each.is_default or home.own_users.get(each.user, False)
-        home.users = list(home.own_users)
-    _add_templates(homes, with_templates, builder)
+            user_class.own_users[each.user] = each.is_default or user_class.own_users.get(
+                each.user, False
+            )
+        user_class.users = list(user_class.own_users)
+    _add_templates(user_classes, with_templates, builder)
     _set_half_life(root, half_life)
     return root
 
@@ -258,27 +260,33 @@ def _add_account(
 
 
 def _add_templates(
-    homes: list[tuple[_Account, DraftClass]], with_templates: bool, builder: DraftBuilder
+    user_classes: list[tuple[_Account, DraftClass]], with_templates: bool, builder: DraftBuilder
 ) -> None:
     """Adds every template, and then the exceptions, which are the first to go if room runs out."""
     templates = []
-    for account, home in homes:
+    for account, user_class in user_classes:
         own = account.own
-        if with_templates and account.fits_template and home.level < LEVELS_MAX:
-            templates.append((account, home, builder.add_class(home, USER, own.account, own.line)))
+        if with_templates and account.fits_template and user_class.level < LEVELS_MAX:
+            templates.append(
+                (account, user_class, builder.add_class(user_class, USER, own.account, own.line))
+            )
         else:
             cause = f"a policy's limits leave no room for a template beneath {quoted(own.account)}"
             builder.warn("accounts have no template", own.line, f"{cause}, so it is one class")
-    for account, home, template in templates:
+    for account, user_class, template in templates:
         template.is_per_user = True
         # Slurm's list goes stale with the first newcomer, and the directory doesn't.
-        if home.users and (name := account.own.account) != ROOT and _GROUP_NAME.fullmatch(name):
-            home.groups = [name]
-        _add_exceptions(account, home, template, builder)
+        if (
+            user_class.users
+            and (name := account.own.account) != ROOT
+            and _GROUP_NAME.fullmatch(name)
+        ):
+            user_class.groups = [name]
+        _add_exceptions(account, user_class, template, builder)
 
 
 def _add_exceptions(
-    account: _Account, home: DraftClass, template: DraftClass, builder: DraftBuilder
+    account: _Account, user_class: DraftClass, template: DraftClass, builder: DraftBuilder
 ) -> None:
     """Adds a class for each user whose share or limit isn't the template's."""
     own, by_user = account.own, account.by_user()
@@ -300,7 +308,7 @@ def _add_exceptions(
         builder.warn("accounts lose their users' shares", own.line, f"{cause}, so {effect}")
         return
     for user in users:
-        draft = builder.add_class(home, encode_part(user), own.account, by_user[user][0].line)
+        draft = builder.add_class(user_class, encode_part(user), own.account, by_user[user][0].line)
         draft.share, draft.is_per_user = shares[user], True
         set_bounds(draft, None, caps.get(user), builder)
 

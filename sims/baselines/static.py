@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import msgpack
 
 from rackbank.banking.budgets import NodeShare, entitlements, node_shares
-from rackbank.banking.standing import standings
+from rackbank.banking.local_weights import local_plain_weights
 from rackbank.banking.weights import Controls
 from rackbank.hierarchy.settings import Timing
 from rackbank.hierarchy.wire.encryption import OVERHEAD_BYTES
@@ -94,7 +94,7 @@ class StaticBaseline:
         self._enforced[host.name], names = (weights, quotas), list(host.machine.demand())
         if self._written.templates:
             tree = self._written.with_instances(names)
-            plain = standings(tree, _busy(host))
+            plain = local_plain_weights(tree, _busy(host))
         else:
             tree, plain = self._written, {name: self._shares[name].fraction for name in names}
         caps = {n: self._cap_part(n) * host.machine.cpus for n in names if n in tree.capped}

@@ -16,7 +16,7 @@ from rackbank.sims.cluster.network import Flow, Pipe
 from rackbank.sims.cluster.world import SimHost
 from rackbank.sims.jobs.storage import SimCachedFile, SimFile, SimStorage
 
-Done = Callable[[object], None]
+OnDone = Callable[[object], None]
 """Called with the result of an I/O request."""
 _LocalIo = io.CreateTaskFolder | io.CleanTaskFolder | io.RemoveCachedFile | io.SetTransferRate
 
@@ -33,7 +33,7 @@ class _Endpoint:
 
     driver: "SimStagingDriver"
     request: io.TransferIo
-    done: Done
+    done: OnDone
     rate: float
     flow: Flow | None = None
     other: "_Endpoint | None" = None
@@ -77,7 +77,7 @@ class SimStagingDriver:
             parts.append(contended_utilization(moved / pipe.rate / elapsed_s, moved, limited))
         return Utilization(disk=parts[0], network=max(parts[1:]))
 
-    def do(self, request: io.StagingIo, done: Done) -> None:
+    def do(self, request: io.StagingIo, done: OnDone) -> None:
         if isinstance(request, io.TransferIo):
             end = self._ends[request.token] = _Endpoint(self, request, done, request.rate)
             self._clock.after(_WATCH_S, self._watch, end)

@@ -13,7 +13,7 @@ from rackbank.scheduling.staging.io_requests import IoFailure
 from rackbank.scheduling.vms import io_requests as io
 from rackbank.scheduling.vms.messages import ConsoleChunk, VmRecord
 from rackbank.sims.cluster.world import SimHost, World
-from rackbank.sims.jobs.staging import Done
+from rackbank.sims.jobs.staging import OnDone
 
 IO_S, LAUNCH_S, MIGRATION_S, MIGRATION_TIMEOUT_S = 0.002, 0.1, 2.5, 15.0
 """The times for a request, a launch and a live migration; and a migration's timeout."""
@@ -47,7 +47,7 @@ class SimHypervisor:
         """The saved memory images, as run counts."""
         self.faults: dict[str, IoFailure] = {}
         """By host: a failure that every launch there meets."""
-        self._fetching: dict[str, tuple[SimGuest, Done]] = {}
+        self._fetching: dict[str, tuple[SimGuest, OnDone]] = {}
 
     def leases_on(self, name: str) -> tuple[CreateLease, ...]:
         return tuple(each.create for each in self.guests.values() if each.host.name == name)
@@ -68,14 +68,14 @@ class SimHypervisor:
         if guest := self.guests.pop(lease, None):
             self._deliver(guest.host.name, events.RunnerEnded(lease, "lost", reason))
 
-    def do(self, host: SimHost, request: io.VmIo, done: Done) -> None:
+    def do(self, host: SimHost, request: io.VmIo, done: OnDone) -> None:
         if isinstance(request, io.LaunchInstance):
             self.guests[request.create.lease.id] = SimGuest(request.create, request.vm, host)
             self._clock.after(LAUNCH_S, self._launch, host, request, done)
         else:
             self._clock.after(IO_S, self._do, request, done)
 
-    def _launch(self, host: SimHost, launch: io.LaunchInstance, done: Done) -> None:
+    def _launch(self, host: SimHost, launch: io.LaunchInstance, done: OnDone) -> None:
         fault = self.faults.get(host.name)
         if launch.create.lease.id not in self.guests:
             fault = IoFailure("it ended")
@@ -85,7 +85,7 @@ class SimHypervisor:
             fault = fault or IoFailure("its disk is missing")
         done(fault or io.InstanceLaunched(1, {}, ()))
 
-    def _do(self, request: io.KillInstance | io.InstanceIo | io.VmFileIo, done: Done) -> None:
+    def _do(self, request: io.KillInstance | io.InstanceIo | io.VmFileIo, done: OnDone) -> None:
         if isinstance(request, io.VmFileIo):
             if isinstance(request, io.RemoveVmFiles):
                 self.images.pop(request.vm.image_id, None)
@@ -100,7 +100,7 @@ class SimHypervisor:
         elif (result := self._do_on_instance(guest, request, done)) is not None:
             done(result)
 
-    def _do_on_instance(self, guest: SimGuest, request: io.InstanceIo, done: Done) -> object:
+    def _do_on_instance(self, guest: SimGuest, request: io.InstanceIo, done: OnDone) -> object:
         """Performs a request on an instance. Returns None if `done` will be called later."""
         match request:
             case io.SetRunState():
@@ -140,7 +140,9 @@ class SimHypervisor:
             assert guest.memory in (None, run_count), f"{vm.name} runs on from an outdated memory"
             guest.memory = self.run_counts[vm.id] = run_count + 1
 
-    def _send(self, guest: SimGuest, token: str, ends_at: float, left_s: float, done: Done) -> None:
+    def _send(
+        self, guest: SimGuest, token: str, ends_at: float, left_s: float, done: OnDone
+    ) -> None:
         """Advances a live migration by one step, as long as both ends live and are connected."""
         other = self._fetching.get(token, (None,))[0]
         is_intact = all(

@@ -6,20 +6,19 @@ Arrays are indexed by recorded class, minute and node, as in `vectorized`.
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rackbank.banking.measure import IDLE_CPUS
+from rackbank.common.aliases import Json
 from rackbank.common.errors import BadInput
 from rackbank.policy.classes import Policy, ancestry, effective_leaf
-from rackbank.sims.replay.history import ReplayedHistory
-from rackbank.sims.replay.recording import LUMPED, NodeMinutes, Recording, classes_in
+from rackbank.sims.replay.past_use import ReplayedPastUse
+from rackbank.sims.replay.recording import OTHER_CLASSES, NodeMinutes, Recording, classes_in
 from rackbank.sims.replay.vectorized import CpuArray, settled_usage
 from rackbank.sims.replay.workers import map_in_order
-
-Json = dict[str, Any]
 
 CELLS_MAX = 1_000_000_000
 """The limit on classes × minutes × nodes, which takes some hours of one core."""
@@ -44,7 +43,7 @@ class _Side:
 
     def __post_init__(self) -> None:
         remembers = self.policy.has_half_life or self.policy.has_max_over
-        self.history = ReplayedHistory(self.policy) if remembers else None
+        self.past_use = ReplayedPastUse(self.policy) if remembers else None
 
     def usage(self, batch: "_Batch") -> CpuArray:
         """The settled usage. Classes that count as one leaf share it by demand, as on a node."""
@@ -57,8 +56,8 @@ class _Side:
             by_leaf = np.zeros((len(names), *capacity.shape), np.float32)
             for row, place in zip(busy, places, strict=True):
                 by_leaf[place] += demand[row]
-            if self.history:
-                settled = self.history.usage(batch.minutes, names, capacity, by_leaf)
+            if self.past_use:
+                settled = self.past_use.usage(batch.minutes, names, capacity, by_leaf)
             else:
                 settled = settled_usage(self.policy, names, capacity, by_leaf)
             part_met = settled / np.maximum(by_leaf, IDLE_CPUS)
@@ -120,7 +119,9 @@ def compare_policies(
     losses = _Losses({name: new_rows.get(name, []) for name in shown}, len(recording.nodes))
     totals, capacity, node_minutes, minutes = np.zeros((4, len(names))), 0.0, 0, []
     is_small = recording.minutes < POOL_MINUTES_MIN and cells < 10 * BATCH_CELLS
-    if is_small or old.history or new.history:  # With past use, each minute follows from the last.
+    if (
+        is_small or old.past_use or new.past_use
+    ):  # With past use, each minute follows from the last.
         processes = 1
     replay = functools.partial(_replay_batch, old, new)
     for result in map_in_order(replay, _batches(recording, names), processes):
@@ -186,8 +187,8 @@ def _copy_out(
     demand, usage = np.zeros((2, len(names), *capacity.shape), np.float32)
     for column, node in enumerate(nodes):
         capacity[:, column] = node.capacity[part]
-        if LUMPED in node.usage:
-            capacity[:, column] -= node.usage[LUMPED][part]
+        if OTHER_CLASSES in node.usage:
+            capacity[:, column] -= node.usage[OTHER_CLASSES][part]
         for amounts, series in ((demand, node.demand), (usage, node.usage)):
             for name in series.keys() & rows.keys():
                 amounts[rows[name], :, column] = series[name][part]

@@ -15,7 +15,7 @@ from rackbank.common.errors import BadInput
 from rackbank.common.text import FILE_BYTES_MAX
 from rackbank.policy.classes import Policy, effective_leaf
 from rackbank.policy.file import CLASSES_MAX, shares_as_toml
-from rackbank.sims.replay.recording import LUMPED, NodeMinutes, Recording, classes_in
+from rackbank.sims.replay.recording import OTHER_CLASSES, NodeMinutes, Recording, classes_in
 from rackbank.sims.scenario.reader import FIGURES_MAX, PLACEMENTS_MAX
 from rackbank.topology.hostlist import compress_hostlist
 
@@ -80,7 +80,9 @@ class _Node:
 
     def __init__(self, recorded: NodeMinutes, policy: Policy) -> None:
         self.recorded = recorded
-        leaves = {name: effective_leaf(policy, name) for name in recorded.demand if name != LUMPED}
+        leaves = {
+            name: effective_leaf(policy, name) for name in recorded.demand if name != OTHER_CLASSES
+        }
         self._leaves = {name: leaf for name, leaf in leaves.items() if policy.is_leaf(leaf)}
         capacities = [cpus for cpus in recorded.capacity if not math.isnan(cpus)]
         self._level = float(f"{max(recorded.cpus, 0.05) / LEVELS:.1g}")

@@ -3,7 +3,7 @@
 from array import array
 from dataclasses import dataclass, field
 
-LUMPED = "(other)"
+OTHER_CLASSES = "(other)"
 """The name for classes that a node found too small to record apart. A replay keeps their usage."""
 
 
@@ -35,4 +35,4 @@ class Recording:
 
 
 def classes_in(recording: Recording) -> list[str]:
-    return sorted({name for node in recording.nodes for name in node.demand} - {LUMPED})
+    return sorted({name for node in recording.nodes for name in node.demand} - {OTHER_CLASSES})

@@ -175,7 +175,7 @@ def test_threads_that_come_and_go_cost_few_writes_and_a_jump_is_followed():
 
 @both_rules
 @pytest.mark.parametrize("layout", ["beside sshd", "two threads", "one unit and many", "nested"])
-def test_sshd_keeps_its_standing_among_its_siblings(layout, per_thread):
+def test_sshd_keeps_its_share_among_its_siblings(layout, per_thread):
     node, untouched = Node(LAYOUTS[layout], per_thread), Node(LAYOUTS[layout], per_thread)
     node.run(20)
     busy = [p for p in node.states if cgroup_parent(p) == "/s" and node.threads(p)]

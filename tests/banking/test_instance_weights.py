@@ -113,7 +113,7 @@ def test_a_newcomer_beside_a_hog_has_most_of_a_cpu_before_and_after_adoption(per
     assert server.effective(2) > 3 * server.effective(1) / 8
 
 
-def test_users_who_do_next_to_nothing_are_not_written_whatever_their_standing():
+def test_users_who_do_next_to_nothing_are_not_written_whatever_their_class_weight():
     server = Server(8, {1: 8, 2: 8} | dict.fromkeys(range(3, 100), 0.01))
     assert len(server.step({1: 3, 2: 1} | dict.fromkeys(range(3, 100), 50))) == 2
     assert (server.state(1).weight, server.state(2).weight) == (150, 50)

@@ -150,7 +150,7 @@ def test_a_tiny_change_is_not_written():
     assert worth_writing(1, 2)
 
 
-def test_a_class_within_its_node_min_has_the_standing_that_plain_weights_give():
+def test_a_class_within_its_node_min_has_the_weight_ratio_that_plain_weights_give():
     weights = weights_after(
         {"a": 0.1, "c": 500}, a=ClassReading(2.5, 3.5, needy=True), c=starved(7.5)
     )

@@ -3,7 +3,7 @@
 from pytest import approx  # noqa: PT013
 
 from rackbank.banking.measure import ClassReading, Measurement
-from rackbank.banking.partial_periods import at_end, ending
+from rackbank.banking.partial_periods import ending_classes, rates_at_end
 
 WEIGHTS = {"a": 0.5, "b": 0.5}
 BEFORE = Measurement(10, {"a": ClassReading(0, 0), "b": ClassReading(10, 10)})
@@ -11,7 +11,7 @@ BEFORE = Measurement(10, {"a": ClassReading(0, 0), "b": ClassReading(10, 10)})
 
 def after(a, present):
     now = Measurement(10, {"a": a, "b": ClassReading(10 - a.usage, 10, needy=True)})
-    readings = at_end(BEFORE, now, WEIGHTS, present).readings
+    readings = rates_at_end(BEFORE, now, WEIGHTS, present).readings
     return readings["a"].usage, readings["a"].demand, readings["b"].usage
 
 
@@ -25,6 +25,6 @@ def test_a_class_that_has_all_it_wants_is_stretched_only_if_its_start_is_known()
 
 
 def test_a_class_whose_demand_falls_may_be_ending():
-    assert ending(BEFORE, Measurement(10, {"a": ClassReading(1, 1), "b": ClassReading(4, 4)})) == {
-        "b"
-    }
+    assert ending_classes(
+        BEFORE, Measurement(10, {"a": ClassReading(1, 1), "b": ClassReading(4, 4)})
+    ) == {"b"}

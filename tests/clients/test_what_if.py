@@ -15,7 +15,7 @@ from rackbank.agents.state_folder import HISTORY
 from rackbank.clients import Cluster, Failure, what_if
 from rackbank.clients.cli.policy import print_replay
 from rackbank.policy.file import parse_policy
-from rackbank.sims.replay.recording import LUMPED
+from rackbank.sims.replay.recording import OTHER_CLASSES
 from tests.real import COMMAND, as_json, eventually, rackbank
 
 NEW = "[classes.web]\nshare = 1\nnode_min = 0\n[classes.batch]\nshare = 3\n"
@@ -105,7 +105,7 @@ def test_without_numpy_a_replay_names_the_remedy(monkeypatch):
 
 
 def test_a_replay_knows_the_name_for_small_classes():
-    assert LUMPED == records.OTHER
+    assert OTHER_CLASSES == records.OTHER
 
 
 def compare(folder, before, after):

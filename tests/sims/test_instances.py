@@ -111,7 +111,7 @@ def test_jobs_run_in_the_instances_that_a_scenario_names():
     assert {"bio/ana": 4, "bio/bo": 4} in [approx(each.usage) for each in result.samples]
 
 
-def test_instances_beyond_the_limit_keep_their_standing(monkeypatch):
+def test_instances_beyond_the_limit_keep_their_local_plain_weights(monkeypatch):
     monkeypatch.setattr(reports, "ROWS_MAX", 3)
     loads = [f'class = "u{n}"; cpus = {16 - n}' for n in range(5)]
     usage = run(cluster('classes."{user}" = {}', *loads, nodes=2)).samples[-1].usage

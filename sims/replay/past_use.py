@@ -19,7 +19,7 @@ STEPS_PER_HALF_LIFE = 50
 MINUTE_S = 60.0
 
 
-class ReplayedHistory:
+class ReplayedPastUse:
     """Replays minutes in order under a policy that has `half_life` or `max_over`."""
 
     def __init__(self, policy: Policy) -> None:

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 from rackbank.common.rpc import Coroutine
 from rackbank.hierarchy.queries import users
-from rackbank.hierarchy.queries.shares import GatheredSubtotals, descend, is_within
-from rackbank.hierarchy.queries.totals import NO_ROOT, computed
+from rackbank.hierarchy.queries.shares import GatheredSubtotals, gather_subtotals, is_within
+from rackbank.hierarchy.queries.totals import NO_ROOT, offload_if_large
 from rackbank.hierarchy.queries.walk import walk_tree
 from rackbank.hierarchy.rpc import Call
 from rackbank.hierarchy.tree.view import TreeView
@@ -30,10 +30,10 @@ def get_loads(view: TreeView, request: GetLoads) -> LocalCoroutine:
     """A class's usage and demand, or those of all classes, on each live rack or node."""
     name = request.service_class
     ask = GetSubtotals(request.of, request.by == "node", within=name, largest=NAMED_CLASSES_MAX)
-    found = yield from descend(view, ask)
+    found = yield from gather_subtotals(view, ask)
     if ROOT in found.unreached:
         return NO_ROOT
-    return (yield from computed(len(found.rows), _loads_table, found, name))
+    return (yield from offload_if_large(len(found.rows), _loads_table, found, name))
 
 
 def _loads_table(found: GatheredSubtotals, name: str) -> LocalReply:
@@ -64,7 +64,7 @@ def _busiest(part: Subtotal, name: str) -> list[dict[str, object]]:
 def get_class_work(view: TreeView, request: GetClassWork) -> LocalCoroutine:
     """A class's nodes, memory and busiest processes, as someone with no account may see them."""
     name = request.service_class
-    racks = yield from descend(view, GetSubtotals(ROOT, within=name, largest=1))
+    racks = yield from gather_subtotals(view, GetSubtotals(ROOT, within=name, largest=1))
     if ROOT in racks.unreached:
         return NO_ROOT
     is_small = sum(part.members for _, part in racks.rows) <= SAMPLED_NODES_MAX
@@ -73,7 +73,7 @@ def get_class_work(view: TreeView, request: GetClassWork) -> LocalCoroutine:
     loads: dict[str, dict[str, float]] = {}
     locations: dict[str, str] = {}
     for rack in [ROOT] if is_small else busy_racks[:SAMPLED_RACKS_MAX]:
-        found = yield from descend(view, GetSubtotals(rack, True, within=name, largest=1))
+        found = yield from gather_subtotals(view, GetSubtotals(rack, True, within=name, largest=1))
         for location, part in found.rows:
             if (load := _load_of(part, name))["demand"]:
                 loads[part.name], locations[part.name] = load, location
