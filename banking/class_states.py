@@ -20,20 +20,21 @@ State = Literal["short", "hogging", "capped", "waiting", "ok", "idle"]
 
 # Each pair is the threshold for entering a state, and the one for staying in it.
 SHORT_PART = 0.75, 0.87
-"""Of the due. Light work that only waits its turn seems to lack less than a quarter."""
+"""A class is short below this part of its due. Light work that only queues seems to get more."""
 HOG_RATIO = 1.5, 1.25
-"""To the due, while another class is short."""
+"""A class is hogging above this multiple of its due, if another class is short."""
 MAJORITY_PART, MAJORITY_RATIO = (0.55, 0.5), (2.0, 1.7)
-"""Of the cluster, and to an instance's part by share among the classes that have work. A class
-that the policy names is meant to borrow all that it can, so this doesn't apply to one."""
+"""An instance is also hogging if it uses over this part of the cluster, and over this multiple of
+its part by share among the busy classes. A class that the policy names may borrow all it can."""
 FULL_PART = 0.9, 0.8
-"""Of the cluster, in use. Below this, no amount that one instance borrows crowds the others."""
+"""That applies only while this part of the cluster is in use. Below it, nobody is crowded."""
 HELD_PART = 0.6, 0.3
-"""Of the time, for which a `max` held the class."""
+"""A class is capped if a `max` has held it for this part of the time."""
 
 AT_LIMIT_PART = 0.85
 """A class that uses this part of a limit is taken to be held by that limit."""
 WANTING_RATIO = 1.04
+"""A class wants more if its demand exceeds this multiple of its usage."""
 SLIGHT_CPUS = 0.02
 """A class that lacks less of its demand is only a shell or a daemon that waited its turn."""
 IDLE_CPUS = 0.005
@@ -57,7 +58,7 @@ class RecentUse(NamedTuple):
 
 @dataclass(slots=True)
 class _Averages:
-    """What the root remembers of one class that has work."""
+    """The moving averages and the state of one class that has work."""
 
     usage: float
     due: float

@@ -1,4 +1,4 @@
-"""Learns from a node's measurements what its kernel takes a weight to mean.
+"""Detects from measured usage whether a node's kernel applies weights per cgroup or per thread.
 
 Before Linux 7.3, a cgroup's weight is spread over its threads, so it stands for the whole cgroup.
 From 7.3, the weight is by default multiplied by the cgroup's runnable threads, up to its number of
@@ -33,9 +33,12 @@ MISFIT_MAX = 1.5
 
 
 class KernelRule:
-    """Fits the logarithm of usage per weight against that of runnable threads."""
+    """An estimate of whether one node's kernel multiplies weights by runnable threads.
 
-    __slots__ = ("_was_contradicted", "_evidence", "_slope", "per_thread")
+    It is the slope of log(usage / weight) against log(runnable threads), fitted across classes.
+    """
+
+    __slots__ = ("_evidence", "_slope", "_was_contradicted", "per_thread")
 
     def __init__(self) -> None:
         self.per_thread = False

@@ -35,7 +35,7 @@ eight come the keys and values of `by_root`, in turn."""
 
 @dataclass(slots=True)
 class UsageAccount:
-    """One class's past use as of the time `at`, and the policy's terms for it. 0 is for none."""
+    """One class's past use as of the time `at`, with its policy keys, which are 0 if unset."""
 
     at: float
     cpus: float = 0.0
@@ -54,7 +54,7 @@ class UsageAccount:
     """The part of `used` that each root booked. The dictionary is replaced, never changed."""
 
     def run(self, seconds: float, cpus: float, exempt: float = 0.0, root: int = 0) -> None:
-        """Moves on by a time in which the class used `cpus`, of which `exempt` make no debt.
+        """Advances by a time in which the class used `cpus`, of which `exempt` make no debt.
 
         `root` is the `PastUseLedger.root` that measured that, or 0 for an estimate.
         """
@@ -79,7 +79,7 @@ class UsageAccount:
         self.debt_s = clamp(self.debt_s + change_s - exempt_s, 0.0, DEBT_S_MAX)
 
     def catch_up(self, now: float, cpus: float = 0.0) -> None:
-        """Moves on over a time that nobody measured, after which the class is using `cpus`."""
+        """Advances over a time that nobody measured, after which the class is using `cpus`."""
         if (gap_s := now - self.at) > 0:
             debt_s, self.cpus = self.debt_s, min(self.cpus, cpus) if gap_s <= GAP_S_MAX else 0.0
             self.run(gap_s, self.cpus)
@@ -122,7 +122,7 @@ class PastUseLedger:
         """Rises with each change."""
         self.merges = 0
         self.root = 0
-        """While this member is the root, a number that no other root has, and later ones exceed."""
+        """While this member is the root, its key in `by_root`. Later roots have higher keys."""
         self._serials: dict[str, int] = {}
         """The serial of each account's last change, the latest last."""
 
@@ -139,10 +139,10 @@ class PastUseLedger:
         rows = {}
         for name in reversed([*self._changed(since)]):
             each = self.accounts[name]
-            terms = each.half_life, each.cap, each.max_over
+            settings = each.half_life, each.cap, each.max_over
             amounts = max(0.0, each.used), each.spent_s, each.debt_s
             parts = itertools.chain.from_iterable(each.by_root.items())
-            rows[name] = max(0.0, now - each.at), each.cpus, *terms, *amounts, *parts
+            rows[name] = max(0.0, now - each.at), each.cpus, *settings, *amounts, *parts
         return rows
 
     def merge(self, rows: Mapping[str, AccountRow], now: float, *, bridge: bool = False) -> None:
@@ -154,8 +154,8 @@ class PastUseLedger:
         for name, row in rows.items():
             age_s, cpus, half_life, cap, max_over, used, spent_s, debt_s, *parts = row
             by_root = dict(zip(parts[::2], parts[1::2], strict=False))
-            terms = half_life, cap, max_over
-            newer = UsageAccount(now - age_s, cpus, *terms, used, spent_s, debt_s, by_root)
+            settings = half_life, cap, max_over
+            newer = UsageAccount(now - age_s, cpus, *settings, used, spent_s, debt_s, by_root)
             if older := self.accounts.get(name):
                 if older.at > newer.at:
                     older, newer = newer, older

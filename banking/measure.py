@@ -46,7 +46,7 @@ class ClassReading:
     """For a class among adopted cgroups: the CPUs that the weights in force would give it if they
     were per cgroup, and if they were per thread (see `kernel_rule`)."""
     requested: float = 0.0
-    """What the class's pods request, as far as they want it. They get that under any policy."""
+    """The CPUs that the class's pods request, up to their demand. No policy gives them less."""
 
     @property
     def active(self) -> bool:
@@ -68,7 +68,7 @@ class Measurement:
     cpus: float = 0.0
     """What the node has when no unmanaged work runs, which can change. 0 if that isn't known."""
     is_quota: bool = False
-    """Whether the node is a quota on more CPUs than that, so that weights alone decide nothing."""
+    """Whether only a cgroup quota limits the node to `cpus` (see `node_quota`)."""
     found_weights: dict[str, float] = field(default_factory=dict, compare=False)
     """In an agent's first measurement: the classes' weights in the kernel, on any scale."""
     was_per_thread: bool = False
@@ -93,7 +93,7 @@ def combine_readings(one: ClassReading, other: ClassReading, capacity: float) ->
 
 
 class CpuRates(NamedTuple):
-    """What a meter read of some work, before the node's size and others' quotas are considered."""
+    """The raw CPU figures of some work, not yet limited by the node's size or others' quotas."""
 
     usage: float
     demand: float

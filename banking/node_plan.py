@@ -41,7 +41,7 @@ PERSISTENT_MOMENTUM = 0.31
 PLAN_TRUST = 0.6
 """Under steady load, a step starts this far from the usage towards the last plan. The difference is
 then noise, or the kernel's error, and to follow it would send classes wandering among nodes."""
-SURPRISE = 0.1
+PLAN_TOLERANCE = 0.1
 """If usage misses the plan by more than this part, the load has changed, and the plan is void."""
 ROUNDING = 3e-4
 """The part of a node by which integer weights may miss the plan."""
@@ -60,7 +60,7 @@ class Ask(NamedTuple):
     tickets: float
     momentum: float
     plan: "ClassPlan | None"
-    """The last plan, if it came true."""
+    """The last plan, if the measured usage matched it."""
 
 
 @dataclass(slots=True)
@@ -82,11 +82,11 @@ class ClassPlan:
     momentum: float
     """The CPUs to add to the class's usage for the next step."""
     steps: int
-    """How many plans in a row have come true."""
+    """How many plans in a row the measured usage has matched."""
 
 
 class Bid(NamedTuple):
-    """All that decides one class's plan. Amounts are CPUs."""
+    """The inputs to one class's plan: its ask, its part of the grant, and its bounds, in CPUs."""
 
     ask: Ask
     tickets: float
@@ -112,7 +112,7 @@ def ask_for(
     usage, demand, rounding = reading.usage, reading.demand, ROUNDING * capacity
     if plan:
         expected = plan.cpus * reading.dead_band_ratio
-        tolerance = SURPRISE * max(usage, plan.cpus) + rounding
+        tolerance = PLAN_TOLERANCE * max(usage, plan.cpus) + rounding
         if plan.quota is not None and reading.throttled:
             # Use under a small quota comes in lumps.
             usage = min(clamp(usage, plan.cpus, plan.quota), demand)

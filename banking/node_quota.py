@@ -1,4 +1,4 @@
-"""Shares a node that is a quota on a larger machine, as with `--cpus` or in a container.
+"""Shares out a node whose CPUs are only a cgroup quota, as with `--cpus` or in a container.
 
 Weights decide only between threads that wait for the same CPU. On such a node each thread finds a
 free CPU, and the class with the most threads takes the most of the quota. So while classes want
@@ -18,7 +18,7 @@ WEIGHT_MIN = 1e-4
 
 
 class NodeQuotaDivider:
-    """Stands between an enforcer and banking, so that banking sees a node on which weights work."""
+    """Turns weights into quotas on such a node, and hides their throttling from banking."""
 
     def __init__(self) -> None:
         self._latest = Measurement(0.0, {})
@@ -26,7 +26,7 @@ class NodeQuotaDivider:
         """The classes whose quota stands for a weight, and not for a `max`."""
 
     def observe(self, measurement: Measurement) -> None:
-        """Changes the measurement in place: to be held to a weight is to wait for other classes."""
+        """Clears, in place, the throttled time of each class whose quota stands for a weight."""
         self._latest = measurement
         for name in self._held & measurement.readings.keys():
             measurement.readings[name].throttled = 0.0

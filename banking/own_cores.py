@@ -1,4 +1,7 @@
-"""What `explain` says of a class whose Slurm jobs have cores to themselves."""
+"""Corrects what `rackbank explain` says of a class whose Slurm jobs have cores to themselves.
+
+Slurm can confine each job to cores that no other job uses. Weights have no effect on such a job.
+"""
 
 from dataclasses import replace
 

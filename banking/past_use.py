@@ -1,4 +1,4 @@
-"""Past use: how what classes have used changes the tree that the root divides the cluster by.
+"""Applies `half_life` and `max_over`: changes classes' shares and caps by what they have used.
 
 Under a parent with `half_life`, a busy child's share is multiplied by `2 ** (1 - U / S)`, within
 1/4 and 2. U is its part of all its siblings' decayed usage, and S its part of the busy siblings'
@@ -25,7 +25,7 @@ NEAR_ONE = 0.14
 BUSY_CPUS = 1.0
 """Siblings are taken to compete for at least this much, so that idle shells never count as busy."""
 BUSY_PART_MAX = 0.25
-"""But for no more than this part of the cluster, or in a tiny one nobody would count as busy."""
+"""The limit on `BUSY_CPUS`, as a part of the cluster. Otherwise nobody is busy in a tiny one."""
 REFILLED_S = 2.0
 """A bucket that has run empty must hold this many seconds at the `max` before it lifts the `max`
 again. Otherwise each small error in a quota would let the class loose for a period."""
@@ -42,7 +42,10 @@ class ShareFactor(NamedTuple):
 
 
 class PastUse:
-    """Books usage in a ledger, and applies the ledger to the tree. Call `book`, then `adjust`."""
+    """The root's accounting of past use. In each period, call `book` and then `adjust`.
+
+    `book` records usage in the ledger, and `adjust` applies the ledger to the class tree.
+    """
 
     def __init__(self, ledger: PastUseLedger | None = None) -> None:
         self.ledger = ledger or PastUseLedger()
@@ -207,7 +210,7 @@ class PastUse:
         return total
 
     def _recount(self, policy: Policy) -> None:
-        """After a new policy or a merge, gives every account its terms and sums them again.
+        """After a new policy or a merge, updates every account's settings and the totals.
 
         An account whose key has gone keeps its amounts, in case the key comes back.
         """
@@ -221,9 +224,8 @@ class PastUse:
                 half_lives[parent] = policy.half_life(parent)
             if half_life := half_lives[parent]:
                 if half_life != account.half_life:
-                    account.catch_up(
-                        self._now - GAP_S_MAX
-                    )  # Time that has passed counts as it was.
+                    # Time that has already passed decays at the old half-life.
+                    account.catch_up(self._now - GAP_S_MAX)
                     account.half_life = half_life
                     self.ledger.put(name, account)
                 self._total(parent, half_life).used += _used(account, self._now)

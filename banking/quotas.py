@@ -35,7 +35,7 @@ def cost_of(level: float) -> float:
 
 
 def quota_gain(steps: int) -> float:
-    """How readily a quota moves, after so many plans in a row have come true."""
+    """How readily a quota moves, once usage has matched so many plans in a row."""
     return QUOTA_GAIN + FRESH_GAIN * FRESH_DECAY ** max(0, steps - 1)
 
 

@@ -28,7 +28,7 @@ ClassLoad = tuple[float, float, float]
 
 StepSums = tuple[float, float, float, float]
 """What the root needs to size a class's next step (see `node_plan`): (the CPUs that the step starts
-from, Σ ask², Σ ask where the node's last plan came true, Σ ask × level there)."""
+from, Σ ask², Σ ask where usage matched the node's last plan, Σ ask × level there)."""
 
 QuotaClaim = tuple[float, float, float, float]
 """For a class under a `max`: (the CPUs that it claims of the cap, the time that it was throttled,

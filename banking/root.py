@@ -81,7 +81,7 @@ _PastUseFigures = tuple[dict[str, ShareFactor], dict[str, float]]
 
 
 class _Round(NamedTuple):
-    """What the root's last round began and ended with. `tree` is without past use."""
+    """The inputs and results of the root's last round. `tree` is without past use."""
 
     tree: Policy
     report: UsageReport
@@ -291,10 +291,10 @@ def _grant_quota(
 
 
 def _spread(report: UsageReport, name: str) -> tuple[float, float, float]:
-    """How a class lies on its nodes, each counted by its ask.
+    """How a class is spread over its nodes, each weighted by its ask.
 
-    Returns the Herfindahl index, which is 1/n for n equal nodes; the part of the nodes whose last
-    plan came true; and the mean level of those.
+    Returns the Herfindahl index, which is 1/n for n equal nodes; the part of the nodes whose usage
+    matched their last plan; and the mean level of those.
     """
     _, squares, settled, levels = report.steps.get(name, (0.0, 0.0, 0.0, 0.0))
     if not (asked := report.loads.get(name, (0.0, 0.0, 0.0))[2]):

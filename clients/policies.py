@@ -210,7 +210,9 @@ def check(file: Path, cpus: float, demand: Mapping[str, float]) -> Json:
         raise BadInput(f"--cpus: {cpus:g} won't do; give a number above 0, up to {CPUS_MAX:,.0f}")
     if len(demand) > CLASSES_MAX + INSTANCES_MAX:
         raise BadInput(f"--demand: more than {INSTANCES_MAX:,} instances can't be busy; name fewer")
-    demand = {n if has_variable(n) else policy.spelt(n): wanted for n, wanted in demand.items()}
+    demand = {
+        n if has_variable(n) else policy.canonical_name(n): wanted for n, wanted in demand.items()
+    }
     for name, wanted in demand.items():
         if name not in policy.outline.leaves:
             policy.require_leaf(name)

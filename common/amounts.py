@@ -1,4 +1,4 @@
-"""Formats amounts of CPU for people. Among a thousand classes, a whole due may be tiny."""
+"""Formats CPUs and percentages for people, with enough decimals that a tiny one isn't 0."""
 
 import math
 

@@ -11,10 +11,10 @@ EVENTS_MAX = 2000
 that a restart of every node can't push the operator's changes out."""
 OPERATOR_KINDS = ("policy", "mode", "keys")
 MEMORY_KINDS, MEMORY_EVENTS_MAX = ("killed", "over_memory"), 500
-"""Users cause these, so they are kept apart too."""
+"""Users can cause any number of these, so they have their own limit."""
 NOTICE_KINDS = ("notice", "undelivered")
 EVENTS_PER_SUBJECT = 20
-"""A subject's events before its latest so many go first, so that a flapping node spares others'."""
+"""A full log first drops the events beyond this many of one subject, such as a flapping node."""
 _KEPT_APART = OPERATOR_KINDS, MEMORY_KINDS, NOTICE_KINDS
 _CHANGE_TEXTS = {"dead": "stopped answering", "left": "left", "back": "answers again"}
 

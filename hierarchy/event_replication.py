@@ -127,5 +127,5 @@ def _latest(known: set[ClusterEvent], since: float, limit: int, is_whole: bool) 
 
 
 def _public_fields(event: ClusterEvent) -> dict[str, object]:
-    """Any user may ask for events, and the details of a kill may hold a command that /proc hides."""
+    """Any user may ask for events, and a kill's details may hold a command that /proc hides."""
     return {key: value for key, value in as_dict(event).items() if key != "notice"}

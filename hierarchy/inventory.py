@@ -219,7 +219,7 @@ def _with_change(inventory: Inventory, change: _Change) -> Inventory | ErrorRepl
 
 
 def _offload_if_many(function: Callable[[], _Result], blocks: int) -> Coroutine[_Result]:
-    """Calls a function that goes through some blocks: at once if they are few, or else aside."""
+    """Calls a function that goes through some blocks: inline if few, else as a `Computation`."""
     if blocks < BLOCKS_PER_REPLY:
         return function()
     reply = yield Computation(lambda: LocalReply({"result": function()}))

@@ -1,4 +1,4 @@
-"""Keeps the root's ledger of past use alive: on its successors, and on their disks and its own.
+"""Replicates the root's ledger of past use to its successors, and to their disks and its own.
 
 The root sends each successor the accounts that have changed. Any member that has a ledger offers
 all of it to each new root, which merges it (see `banking/ledger.py`). That one step serves a root
@@ -37,7 +37,7 @@ FORMING_S = 5.0
 
 @dataclass(slots=True)
 class _Receiver:
-    """What one successor, or the root, has been sent."""
+    """The ledger's serial as last sent to one successor or to disk, and when to send again."""
 
     serial: int = 0
     due_at: float = 0.0
@@ -88,7 +88,7 @@ class LedgerReplicator:
         seat, address = membership.seats.get(0), membership.manager_of(0)
         root = address, self._view.ancestors.highest_term(0), membership.uplink
         self._follow_policy()
-        self._number_root(seat.term if seat else None)
+        self._set_root_key(seat.term if seat else None)
         if root != self._root:
             self._root, self._read_at = root, now + FORMING_S
             self._offer_at = now if self._ledger.accounts else math.inf
@@ -125,13 +125,18 @@ class LedgerReplicator:
         self._ledger.prune(self._clock.now)
         return StoredLedger(self._wall_now(), self._ledger.rows(self._clock.now))
 
-    def _number_root(self, term: int | None) -> None:
-        """At first both sides of a partition book the other's last reports, which must not be
-        added. The two roots may have the same term, so the number has part of the name too."""
+    def _set_root_key(self, term: int | None) -> None:
+        """Sets the key under which this member books usage as the root (`PastUseLedger.root`).
+
+        It stays 0 at first, while each side of a partition still counts the other's last reports.
+        Two roots may have the same term, so the key also has a hash of the member's name.
+        """
         now, linger_s = self._clock.now, LINGER_PERIODS * self._view.settings.period_s
         self._root_since = math.inf if term is None else min(self._root_since, now)
-        mark = zlib.crc32(self._view.member.name.encode()) & 0xFFFF
-        self._ledger.root = term << 16 | mark if term and now - self._root_since >= linger_s else 0
+        name_hash = zlib.crc32(self._view.member.name.encode()) & 0xFFFF
+        self._ledger.root = (
+            term << 16 | name_hash if term and now - self._root_since >= linger_s else 0
+        )
 
     def _next_in_line(self) -> list[tuple[str, int]]:
         """The successors of the root's seat, then of its lower seats: a cluster of one rack has
@@ -187,8 +192,8 @@ class LedgerReplicator:
         self._policy, tables, before = policy, policy.tables, self._half_lives
         self._half_lives = {(n, s) for n in (TOP, *tables) if (s := policy.half_life(n))}
         self._unread |= {half_life for _, half_life in self._half_lives - before}
-        terms = [s for _, s in self._half_lives] + [each.max_over for each in tables.values()]
-        self._shortest_s = min(filter(None, terms), default=math.inf)
+        durations = [s for _, s in self._half_lives] + [each.max_over for each in tables.values()]
+        self._shortest_s = min(filter(None, durations), default=math.inf)
 
     def _next_at(self, part: float, range_s: tuple[float, float], accounts: int) -> float:
         wait_s = max(part * self._shortest_s, accounts / ACCOUNTS_PER_S)

@@ -1,4 +1,4 @@
-"""Records in the cluster's events who would be over a memory limit, without flooding them."""
+"""Records a cluster event for each class over its memory limit, on a node that sets none."""
 
 from rackbank.common.sizes import format_size
 from rackbank.hierarchy.event_log import EventLog
@@ -10,7 +10,7 @@ CLASSES_PER_WINDOW_MAX = 100
 
 
 class OverMemoryRecorder:
-    """Lists each class that is over on this node once in each window."""
+    """Records `OverMemoryLimit` events, at most once for each class in `WINDOW_S`."""
 
     def __init__(self, node: str, clock: MemberClock, event_log: EventLog) -> None:
         self._node, self._clock, self._log = node, clock, event_log

@@ -81,7 +81,10 @@ class Pace:
 
     @property
     def children_timeout_factor(self) -> int:
-        """Under a slowed manager, a copy of its member list can fill this member's link a while."""
+        """The `timeout_factor` for this member's children.
+
+        Under a slowed manager, a copy of that manager's member list can fill this member's link.
+        """
         return min(self.above, TIMEOUT_FACTOR_MAX)
 
 

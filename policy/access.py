@@ -21,7 +21,7 @@ def _login_classes(policy: Policy) -> Callable[[Owner], str | None]:
 
 def own_class(policy: Policy, name: str, owner: Owner) -> str:
     """The class that a user means by a name: their own instance, if it has a template beneath."""
-    name = policy.spelt(name)
+    name = policy.canonical_name(name)
     return _own_instance(policy, name, owner) if policy.leads_to_template(name) else name
 
 
@@ -36,7 +36,7 @@ def _own_instance(policy: Policy, name: str, owner: Owner) -> str:
 
 
 def present_class(policy: Policy, name: str, owner: Owner) -> str:
-    """Where a user's earlier work in a class goes, now that a template may have come or gone."""
+    """The class for a user's work that was submitted under an earlier policy's class name."""
     if policy.is_leaf(name):
         template = policy.lineage(name)[0].template
         is_named_after_owner = template and policy.leaf_for(template, owner) == name

@@ -120,7 +120,7 @@ def set_class_keys(text: str, name: str, keys: Mapping[str, KeyValue], *, create
         _set_keys(top, keys, inherited=())
         return top.as_string()
     policy = parse_policy(text, "the policy in force")
-    name, known = policy.spelt(name), parse_toml(text, "the policy in force")["classes"]
+    name, known = policy.canonical_name(name), parse_toml(text, "the policy in force")["classes"]
     # Setting a key for one instance makes an exception to its template.
     if not (policy.find(name) or create):
         remedy = f"add it with --create, or {suggestion(name, known)}"

@@ -252,7 +252,7 @@ class Policy:
 
     @cached_property
     def outline(self) -> "Policy":
-        """The tree with every exception, and with each template as one instance of that name."""
+        """The tree as the file spells it out: with the exceptions, and templates as classes."""
         if not self.templates:
             return self
         names = self.templates.named_beneath(TOP, with_templates=True)
@@ -320,15 +320,15 @@ class Policy:
         resolved = self.templates.resolve(name) if self.templates and name else None
         return bool(resolved and (resolved.variables or has_variable(name)))
 
-    def spelt(self, name: str) -> str:
-        """A class name as a user typed it, with any owner's name in it encoded."""
+    def canonical_name(self, name: str) -> str:
+        """The class's name for a name that a user typed, with any owner's name encoded."""
         if not self.templates or self.find(name) or len(name) > _TYPED_CHARS_MAX:
             return name
-        spelt = TOP
+        encoded = TOP
         for part in name.split("/"):
-            as_typed = child_name(spelt, part)
-            spelt = as_typed if self.find(as_typed) else child_name(spelt, encode_part(part))
-        return spelt if self.find(spelt) else name
+            as_typed = child_name(encoded, part)
+            encoded = as_typed if self.find(as_typed) else child_name(encoded, encode_part(part))
+        return encoded if self.find(encoded) else name
 
     def _descendants(self, parent: str) -> Iterator[str]:
         for name in self.children.get(parent, ()):
@@ -428,7 +428,7 @@ def effective_leaf(policy: Policy, name: str) -> str:
 
 
 class ClassTree:
-    """A policy with the instances that some work is in. It is built again only when they change."""
+    """A cache of `Policy.with_instances`, for the instances that have work now."""
 
     __slots__ = ("_names", "_policy", "_tree")
 

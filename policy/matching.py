@@ -154,7 +154,7 @@ _Inheritance = tuple[list[MatchRule], Owner | None]
 
 @dataclass(slots=True)
 class _SubtreeMatch:
-    """The result for one subtree. It is used again for as long as that subtree stays the same."""
+    """The result of matching one subtree, which is reused while that subtree stays the same."""
 
     cgroup: CgroupTree
     inherits: _Inheritance
@@ -305,7 +305,7 @@ class CgroupMatcher:
     def _divide_inside(
         self, cgroup: CgroupTree, inherits: _Inheritance, earlier: _SubtreeMatch | None
     ) -> _SubtreeMatch:
-        """Divides a cgroup of Kubernetes' or Slurm's into its pods or jobs, and what is neither."""
+        """Divides a cgroup that Kubernetes or Slurm manages into pods or jobs, and the rest."""
         path, work, own = cgroup.path, cgroup.workload, self._workload_rules(cgroup)
         result, reason = _SubtreeMatch(cgroup, inherits, set(own)), cgroup.skip_reason
         if cgroup.pending_uid is not None:

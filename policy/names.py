@@ -27,7 +27,7 @@ from rackbank.policy.templates import (
 from rackbank.policy.workloads import POD_KINDS, SLURM_KINDS
 
 OUTLINE_PER_TABLE_MAX = 4
-"""Each exception has its own copy of the classes beneath its template, which could be very many."""
+"""Bounds `Policy.outline`, in which each exception repeats the classes beneath its template."""
 _OVERLAPPING_KINDS = ("users", "groups"), ("namespaces",), SLURM_KINDS
 """Keys that find the same work, the strongest first."""
 

@@ -1,4 +1,4 @@
-"""`Owner`: whose some work is, and how an owner's name is spelt as a part of a class name.
+"""`Owner`, the user to whom some work belongs, and the encoding of its name in a class name.
 
 A directory may hold any name, such as `DOM\\ana` or `ana$`. What a class name can't hold is
 percent-encoded, as in a URL, so two owners never get the same spelling. A spelling that rackbank
@@ -40,7 +40,7 @@ class Account(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Owner:
-    """The user whose work something is, with that user's groups, the primary one first."""
+    """The user to whom some work belongs, with that user's groups, the primary one first."""
 
     user: Account
     groups: tuple[Account, ...] = ()

@@ -45,7 +45,7 @@ TableKeys = Mapping[str, Any]
 
 @dataclass(frozen=True, slots=True)
 class ResolvedName:
-    """What the policy's tables say of one class name."""
+    """The tables that apply to one class name, and the children that they give the class."""
 
     tables: tuple[str, ...]
     """The tables that apply to the class. A later one overrides an earlier one."""

@@ -54,7 +54,7 @@ class Pod:
 
 @dataclass(frozen=True, slots=True)
 class SlurmJob:
-    """A job of Slurm's. Its user is its cgroup's owner."""
+    """A Slurm job. Its user is the `owner` of its `CgroupTree`."""
 
     id: str
     account: str = ""

@@ -72,7 +72,7 @@ class ClusterRoutes:
 
 def class_named(policy: Policy, typed: str) -> ServiceClass:
     """A class, an instance or a template, by its name as a user typed it."""
-    if found := policy.find(name := policy.spelt(typed)):
+    if found := policy.find(name := policy.canonical_name(typed)):
         return found
     remedy = suggestion(name, policy.outline.classes)
     raise HttpError(404, f"there is no class {quoted(name)}; {remedy}")

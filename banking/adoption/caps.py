@@ -45,7 +45,7 @@ class CapPlan:
 
 @dataclass(slots=True)
 class _ClassCap:
-    """What is remembered of one capped class between rounds."""
+    """The state that `CapPlanner` keeps for one capped class between rounds."""
 
     ceiling: float = 0.0
     """The class's whole `max`, when it last had a ceiling."""

@@ -17,8 +17,8 @@ from rackbank.banking.water_filling import clamp, water_level
 TOLERANCE = 0.0075
 """The part of a node by which a class may miss its due before anything is written."""
 OWN_DUE_TOLERANCE = 0.02
-"""Among instances, the part of its own due by which a class may miss it, if that is less. With
-hundreds of classes, a whole due is under `TOLERANCE`."""
+"""The tolerance for a template's instance, as a part of the instance's own due. It applies where it
+is less than `TOLERANCE`, which with hundreds of classes exceeds a class's whole due."""
 PRESSING, URGENT = 2.5, 10.0
 """Multiples of the tolerance. However much has been written lately, a pressing error is corrected
 if it lasts for `LASTING_ROUNDS`, and an urgent one at once."""

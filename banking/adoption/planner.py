@@ -37,6 +37,7 @@ LIGHT_CPUS = 0.02
 LIGHT_POD_CPUS = 0.001
 """The same for a pod, whose own weight may be the least that there is."""
 AT_REQUEST = 1.03
+"""A pod that is due less than this multiple of its floor gets that much only by its request."""
 NEAR_REQUEST = 2.0
 """A pod that is due less than this multiple of its request may not drift within its class."""
 _BUSY_MIN = 1e-3  # Keeps a sum over idle siblings above 0.
@@ -146,10 +147,8 @@ def _unit_claims(
         if unit.request:
             claim = max(claim, unit.request, pods.SPARE * floor * (floor == demand))
         claims.append(CgroupClaim(unit.path, name, original, demand, due, claim, unit.runnable))
-        claims[-1].is_instance, claims[-1].is_own_group = (
-            unit.is_instance,
-            NEAR_REQUEST * floor > due,
-        )
+        claims[-1].is_instance = unit.is_instance
+        claims[-1].is_own_group = NEAR_REQUEST * floor > due
     return claims
 
 

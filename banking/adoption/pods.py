@@ -21,9 +21,9 @@ V2_WEIGHT_PER_CPU = 1024 * 9999 / 262_142
 STEPS_MIN = 100
 """Siblings' weights are scaled down for an unmanaged pod only as long as they add up to this."""
 BEST_EFFORT_STEPS = 400
-"""What a whole node weighs, at least, among BestEffort pods. They were promised nothing."""
+"""The least weight that stands for a whole node among BestEffort pods, which have no requests."""
 SPARE = 2.0
-"""A pod that has all it wants keeps the weight for this many times as much."""
+"""A pod whose demand is met is weighted for this multiple of that demand, so that it can grow."""
 DITHER_S = 5.0
 """The time over which an error of rounding is made up for."""
 

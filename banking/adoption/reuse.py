@@ -1,4 +1,4 @@
-"""Uses a plan for many units again for a few periods, while little has changed.
+"""Reuses a `WritePlan` for a few periods, which saves CPU on a node with many adopted cgroups.
 
 Planning takes time for every unit that has a weight, idle or not. Under steady load its result is
 nearly always to write nothing, since the dead band allows about one write in four periods.
@@ -24,7 +24,7 @@ LOAD_BAND = 0.15
 
 @dataclass(slots=True)
 class _Basis:
-    """A plan, and what it was made from."""
+    """A plan that may be reused, with the inputs from which it was made."""
 
     plan: WritePlan
     controls: Controls

@@ -22,7 +22,7 @@ CPUS_PER_DEFAULT_WEIGHT = 32
 
 
 class KernelWeights(NamedTuple):
-    """How a node's kernel takes weights."""
+    """A node's CPUs, and its kernel's default weight, highest weight and `kernel_rule`."""
 
     cpus: float
     default_weight: int

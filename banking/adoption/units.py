@@ -88,7 +88,7 @@ class CgroupClaim:
     is_unmanaged: bool = False
     """Whether it is a pod in no class. Its weight is never lowered."""
     is_own_group: bool = False
-    """Whether its error counts by itself, as a pod's does when its request is at stake."""
+    """Whether the dead band judges it apart from its `group`, as for a pod near its request."""
 
     @property
     def wants_more(self) -> bool:

@@ -123,7 +123,7 @@ def _recorded_name(folder: Path, typed: str, minute: Json) -> str:
         if "/".join(map(decode_part, name.split("/"))) == typed:
             return name
     policy = parse_policy(ask(folder, "GetDocuments")["policy"]["text"], "the policy in force")
-    name = policy.spelt(typed)
+    name = policy.canonical_name(typed)
     policy.require_class(name)
     if has_variable(name):
         policy.require_leaf(name)

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from rackbank.hierarchy.wire.requests import ClusterEvent, NoticeDetails
 
 EPISODES_MAX = 2000
-"""How many may be open. No more begin until some have ended."""
+"""The most episodes that may be open. No more begin until some have ended."""
 QUIET_PERIODS_MIN = 10
 QUIET_S = 600.0
 """An episode of kills ends after this long without one. Any other ends after the policy's `after`
@@ -37,7 +37,7 @@ class EpisodeChange:
 
 @dataclass(slots=True)
 class _Episodes:
-    """What is known of one class's episodes of one kind."""
+    """The state of one class's episodes of being held back, or of one user's kills there."""
 
     active_at: float
     latest: ClusterEvent | None = None
@@ -55,7 +55,7 @@ class _Episodes:
 
 
 class EpisodeTracker:
-    """The root's view of every class that is held back or has lost processes, or lately was."""
+    """The root's record of open and recent episodes, from which it finds the notices due."""
 
     def __init__(self, now: float, period_s: float) -> None:
         self._now, self._period_s = now, period_s

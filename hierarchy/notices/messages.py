@@ -1,4 +1,4 @@
-"""What the root and a node say to each other to deliver notices, as the text of a `NodeQuery`."""
+"""The request and reply by which the root has a node deliver notices, as a `NodeQuery`'s text."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -12,7 +12,7 @@ Channel = Literal["terminal", "mail", "command"]
 
 @dataclass(frozen=True, slots=True)
 class Notice:
-    """What one user is told. A class whose work is nobody's has one with no name and no uid."""
+    """One message to one user. If no user is known for the class, `user` and `uid` are empty."""
 
     user: str
     uid: int | None
@@ -28,7 +28,7 @@ class Notice:
 
 @dataclass(frozen=True, slots=True)
 class DeliverNotices:
-    """Asks a node to deliver notices in one way. The address and the command are its policy's."""
+    """Asks a node to deliver notices by one channel. It takes the address from its own policy."""
 
     channel: Channel
     notices: tuple[Notice, ...]
@@ -36,10 +36,10 @@ class DeliverNotices:
 
 @dataclass(frozen=True, slots=True)
 class AvailableChannels:
-    """A node's reply to `DeliverNotices`, or to a query with no text: what it could deliver by."""
+    """The channels that a node has: its reply to `DeliverNotices`, or to a query with no text."""
 
     terminals: str
-    """The same for all the nodes that share their terminals, as on one machine."""
+    """An id for the node's terminals. Nodes on one machine have the same id."""
     installed: tuple[Channel, ...] = ()
 
 

@@ -32,7 +32,7 @@ class _Recipient:
 
 @dataclass(frozen=True)
 class NoticeWriter:
-    """Writes notices from the figures of one moment."""
+    """Words one batch of notices, from the cluster's totals and the nodes' processes."""
 
     _policy: Policy
     _totals: DomainTotals
@@ -151,7 +151,7 @@ class NoticeWriter:
         return why, f"{end} The allowance is full again after {window} of no use.", None
 
     def _fullness(self, capped: ServiceClass) -> float:
-        """Nearest to 1 for the `max` that binds. One with an allowance left doesn't."""
+        """A class's usage over its limit, which is highest for the `max` that binds."""
         totals = self._totals
         usage = sum(cpus for leaf, cpus in totals.usage.items() if capped.name in ancestry(leaf))
         limit = capped.cap(totals.capacity) + totals.allowances.get(capped.name, 0.0)

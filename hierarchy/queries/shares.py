@@ -49,7 +49,7 @@ def explain_class(
 ) -> LocalCoroutine:
     """Says what keeps a class from getting more CPU."""
     policy = documents.policy
-    name = policy.spelt(request.service_class)
+    name = policy.canonical_name(request.service_class)
     about = name if policy.find(name) else None
     if (totals := (yield from cluster_totals(view, about, with_states=True))) is None:
         return NO_ROOT
@@ -134,7 +134,7 @@ def get_revision(view: TreeView, _: local.GetRevision) -> LocalCoroutine:
 
 
 class _ClusterFigures:
-    """Each class's figures that are the whole cluster's, whichever part of it was asked about."""
+    """Each class's cluster-wide figures, which a reply about one rack or node shows too."""
 
     def __init__(self, policy: Policy, cluster: DomainTotals) -> None:
         self._cluster = cluster
@@ -269,7 +269,7 @@ def _page_of(parts: Sequence[Subtotal], after: str) -> tuple[tuple[Subtotal, ...
 
 @dataclass
 class GatheredSubtotals:
-    """The subtotals that were gathered on one way down the tree."""
+    """The result of `gather_subtotals`: what the managers replied, and which didn't."""
 
     rows: list[tuple[str, Subtotal]] = field(default_factory=list)
     """The subtotal of each node or rack, with its location."""

@@ -17,7 +17,7 @@ from rackbank.policy.classes import Policy
 
 NO_ROOT = ErrorReply("the tree has no root with figures just now; try again in a few seconds")
 INLINE_ROWS_MAX = 200
-"""An answer about more classes or members would delay a period, so it is worked out on the side."""
+"""An answer about more classes or members would delay a period, so it is a `Computation`."""
 
 CountWork = Callable[[], dict[str, tuple[int, int]]]
 """Gives the tasks, leases and VMs that run and that wait in each leaf, if jobs are on."""
@@ -87,7 +87,7 @@ def count_classes(policy: Policy, cluster: DomainTotals) -> int:
 def offload_if_large(
     rows: int, function: Callable[..., _ReplyT], *arguments: object
 ) -> Coroutine[_ReplyT]:
-    """Calls a function that takes time in proportion to its `rows`. See `Computation`."""
+    """Calls a function inline if its `rows` are few, and otherwise as a `Computation`."""
     if rows <= INLINE_ROWS_MAX:
         return function(*arguments)
     reply: _ReplyT = yield Computation(partial(function, *arguments))

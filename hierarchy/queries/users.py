@@ -38,7 +38,7 @@ _Parsed = TypeVar("_Parsed")
 
 @dataclass(frozen=True, slots=True)
 class Viewer:
-    """Whom processes are to be shown to. Without a uid, someone with no account."""
+    """The user to whom processes will be shown. Without a uid, a caller with no account."""
 
     uid: int | None = None
     gids: tuple[int, ...] = ()
@@ -56,7 +56,7 @@ class ProcessQuery:
 
 @dataclass(frozen=True, slots=True)
 class ProcessUse:
-    """What one process uses. Without a command, the CPUs of all that are withheld."""
+    """One process's CPUs and memory. A row without a command sums the hidden processes' CPUs."""
 
     command: str | None = None
     pid: int | None = None

@@ -31,7 +31,7 @@ TIMED_EVERY = 5
 ANNOUNCE_PERIODS = 6
 """For this long after the pace changes, successors get a grant in every round, heard or not."""
 ANNOUNCEMENTS_PER_TURN = 3
-"""For each child whose turn it is, this many others that keep too fast a pace are told so."""
+"""For each child that is due in a round, this many that report too often are told the pace."""
 
 ReportUp = Callable[[int, UsageReport], int]
 """Sends usage to the manager at a depth, and returns the report's serial."""

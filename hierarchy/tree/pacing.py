@@ -1,4 +1,4 @@
-"""How a manager finds the pace that its link can bear.
+"""Slows the children's reports when a manager's link can't carry them all.
 
 The *pace* is the number of periods between one child's reports. It is 1 unless the manager's link
 is too slow to carry a report from every child in one round. Then the children take turns, and every

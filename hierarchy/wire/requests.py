@@ -147,7 +147,7 @@ class DomainTotals:
     own_cores: dict[ClassName, Cpus] = field(default_factory=dict)
     """What each class uses in Slurm jobs that have cores to themselves."""
     requests: dict[ClassName, Cpus] = field(default_factory=dict)
-    """What each class's pods request, as far as they want it."""
+    """The CPUs that each class's pods request, up to their demand."""
     recent: dict[ClassName, tuple[Annotated[str, Field(max_length=32)], Cpus, Cpus]] | None = None
     """From the root: the `RecentUse` of each class with work (see `banking/class_states.py`)."""
     work: dict[ClassName, tuple[Count, Count]] = field(default_factory=dict)
@@ -197,7 +197,7 @@ class Subtotals:
 
 @dataclass(frozen=True, slots=True)
 class NoticeDetails:
-    """What the root needs to know of a kill or a notice. `rackbank events` doesn't show it."""
+    """The fields of an event about a memory kill or a notice. `rackbank events` hides them."""
 
     reason: Annotated[str, Field(max_length=32)]
     """`max`, `past_use` or `memory`."""

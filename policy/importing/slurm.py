@@ -175,9 +175,8 @@ def build_tree(
         raise BadInput(f"{builder.source}: there is no account but root; {remedy}")
     for account, user_class in user_classes if names_users else ():
         for each in account.users:
-            user_class.own_users[each.user] = each.is_default or user_class.own_users.get(
-                each.user, False
-            )
+            was_default = user_class.own_users.get(each.user, False)
+            user_class.own_users[each.user] = each.is_default or was_default
         user_class.users = list(user_class.own_users)
     _add_templates(user_classes, with_templates, builder)
     _set_half_life(root, half_life)

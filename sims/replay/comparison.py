@@ -119,9 +119,8 @@ def compare_policies(
     losses = _Losses({name: new_rows.get(name, []) for name in shown}, len(recording.nodes))
     totals, capacity, node_minutes, minutes = np.zeros((4, len(names))), 0.0, 0, []
     is_small = recording.minutes < POOL_MINUTES_MIN and cells < 10 * BATCH_CELLS
-    if (
-        is_small or old.past_use or new.past_use
-    ):  # With past use, each minute follows from the last.
+    # With past use, each minute follows from the last.
+    if is_small or old.past_use or new.past_use:
         processes = 1
     replay = functools.partial(_replay_batch, old, new)
     for result in map_in_order(replay, _batches(recording, names), processes):

@@ -1,6 +1,6 @@
-"""Past use and `max_over` in a replay, where each minute's tree follows from the minutes before.
+"""Applies `half_life` and `max_over` in a replay, where each minute depends on those before.
 
-The root's own `PastUse` keeps the books. It starts with no usage and full buckets, and is fed what
+It uses `PastUse`, as the root does. That starts with no usage and full buckets, and is fed what
 the classes would have used under the policy, not what they were recorded to use.
 """
 

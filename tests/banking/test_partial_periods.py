@@ -25,6 +25,5 @@ def test_a_class_that_has_all_it_wants_is_stretched_only_if_its_start_is_known()
 
 
 def test_a_class_whose_demand_falls_may_be_ending():
-    assert ending_classes(
-        BEFORE, Measurement(10, {"a": ClassReading(1, 1), "b": ClassReading(4, 4)})
-    ) == {"b"}
+    now = Measurement(10, {"a": ClassReading(1, 1), "b": ClassReading(4, 4)})
+    assert ending_classes(BEFORE, now) == {"b"}

@@ -26,7 +26,7 @@ def source():
     for n in range(USERS):
         cluster.demand(f"lab/u{n}", 0.1 + n / 1000)
     cluster.demand("web", 2)
-    cluster.demand(cluster.policy.spelt("lab/DOM\\ana"), 1)
+    cluster.demand(cluster.policy.canonical_name("lab/DOM\\ana"), 1)
     cluster.run(6)
     return SimulatedAgent(cluster, "r1n1")
 
