@@ -64,10 +64,15 @@ trap "" TERM INT HUP
 class CleanupProcess:
     """The agent's side of the cleanup process. Create it before any weight or quota is read."""
 
-    def __init__(self, state: Path, cluster: Path, period_s: float, in_pod: bool = False) -> None:
-        """Waits for a shell that is undoing an earlier agent's settings to finish."""
+    def __init__(
+        self, state: Path, cluster: Path, period_s: float, *, in_pod: bool, limits_node: bool
+    ) -> None:
+        """Waits for a shell that is undoing an earlier agent's settings to finish.
+
+        If the agent `limits_node`, as with `--cpus`, its work has a quota in every mode.
+        """
         self._state, self._cluster = state.absolute(), cluster.absolute()
-        self._in_pod = in_pod
+        self._in_pod, self._limits_node = in_pod, limits_node
         self._grace_s = min(max(GRACE_S_MIN, LINGER_PERIODS * period_s), GRACE_S_MAX)
         try:
             self._lock = os.open(state / _LOCK, os.O_RDWR | os.O_CREAT, 0o600)
@@ -76,16 +81,17 @@ class CleanupProcess:
         if not _wait_until(lambda: try_lock(self._lock), _TIMEOUT_S):
             raise Failure(f"{state / _LOCK} is held by a `release` that is stuck; end that first")
         self._is_enforcing = (state / _PID).exists()
-        """Whether this agent, or an earlier one, has set weights that are still in force."""
+        """Whether this agent, or an earlier one, has left weights or quotas in force."""
         self._changed = trio.Event()
         self._child: subprocess.Popen[bytes] | None = None
         self._is_supervised = "INVOCATION_ID" in os.environ or os.getpid() == 1
         """Whether the agent's children may be killed when it exits, as in a unit or a container."""
 
-    def on_enforce(self, controls: Controls | None) -> None:
+    def on_enforce(self, controls: Controls | None, *, has_work: bool) -> None:
         """Notes whether there would be anything to undo if the agent ended now."""
-        if (has_weights := bool(controls and controls.weights)) != self._is_enforcing:
-            self._is_enforcing = has_weights
+        is_enforcing = bool(controls and controls.weights) or (self._limits_node and has_work)
+        if is_enforcing != self._is_enforcing:
+            self._is_enforcing = is_enforcing
             self._changed.set()
 
     async def run(self) -> None:

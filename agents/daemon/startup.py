@@ -97,13 +97,18 @@ async def _run(options: AgentOptions, find_seeds: Callable[[], list[str]] | None
         state.load_documents(documents)
         directory.load(state.path / USERS)
         cleanup.callback(directory.save, state.path / USERS)
-        faults = NetworkFaults(folder.path, address) if (folder.path / DEV_PLAN).exists() else None
+        is_dev = (folder.path / DEV_PLAN).exists()
+        faults = NetworkFaults(folder.path, address) if is_dev else None
         endpoint = Endpoint(address, key, documents.keyring, faults)
         local = LocalServer(socket_folders(options.cluster), options.name)
         cleanup.callback(local.close)
         state.record.name = options.name
         cleanup_process = CleanupProcess(
-            state.path, folder.path, config.period, bool(options.chart)
+            state.path,
+            folder.path,
+            config.period,
+            in_pod=bool(options.chart),
+            limits_node=options.cpus is not None and not is_dev,
         )
         enforcer, adoption_plans = open_enforcer(options, state, documents)
         if enforcer:

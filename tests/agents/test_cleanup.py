@@ -11,7 +11,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from rackbank.agents.cleanup import GRACE_S_MIN
+from rackbank.agents.adoption.release import NodeRelease
+from rackbank.agents.cleanup import GRACE_S_MIN, CleanupProcess
 from rackbank.agents.dev.loads import SPIN, scratch_cluster
 from rackbank.agents.dev.plan import make_plan
 from tests.adoption.existing import trial_in
@@ -126,11 +127,16 @@ def test_an_agent_whose_children_die_with_it_leaves_no_cap_at_its_exit(work):
 
 @pytest.mark.cgroups
 @pytest.mark.slow
-def test_the_quota_of_the_cpus_flag_goes_with_its_agent_and_comes_back(tmp_path, monkeypatch):
+@pytest.mark.parametrize("mode", ["banking", "observe"])
+def test_the_quota_of_the_cpus_flag_goes_with_its_agent_and_comes_back(tmp_path, monkeypatch, mode):
     monkeypatch.setenv("INVOCATION_ID", "1")  # In a unit, there is no grace to wait for.
     with trial_in(tmp_path) as trial:
         work = CappedWork(trial, "--cpus=0.5")
         work.load()
+        if mode == "observe":
+            trial.run("mode", mode)
+            originals = trial.state("n1") / "originals.json"
+            eventually(lambda: work.is_free() and not originals.exists())
         node = work.own.parent()
         assert node.quota() == 0.5
         work.agent.terminate()
@@ -181,3 +187,18 @@ def test_processes_that_a_killed_agent_had_stopped_are_continued():
         agent.kill()
         eventually(lambda: load.status() == psutil.STATUS_RUNNING)
         eventually(lambda: not is_running(shell.pid))
+
+
+@pytest.mark.parametrize(
+    ("limits_node", "has_work", "is_undone"),
+    [(True, True, True), (True, False, False), (False, True, False)],
+)
+def test_an_observing_agent_cleans_up_only_after_the_cpus_flag(
+    tmp_path, monkeypatch, limits_node, has_work, is_undone
+):
+    undone = []
+    monkeypatch.setattr(NodeRelease, "leave_plain", lambda *_: undone.append(True))
+    cleanup = CleanupProcess(tmp_path, tmp_path, 0.5, in_pod=False, limits_node=limits_node)
+    cleanup.on_enforce(None, has_work=has_work)
+    cleanup.close()
+    assert bool(undone) == is_undone
