@@ -36,6 +36,7 @@ SIGNIFICANT_UNMANAGED_LOSS = 0.15
 STARVED_PART = 0.25
 """A class that lacks this part of its demand is really short. Light work that only waits its turn
 seems to lack less."""
+_NO_ROW: Contention = 0.0, 0.0, 0.0, 0.0
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ class LossAnalysis:
         self.capacity = capacity = max(totals.capacity, 1e-9)
         self.usage = sum(totals.usage.get(leaf, 0.0) for leaf in leaves)
         self.demand = min(capacity, sum(totals.demand.get(leaf, 0.0) for leaf in leaves))
-        rows = [totals.contention.get(leaf, (0.0, 0.0, 0.0, 0.0)) for leaf in leaves]
+        rows = [totals.contention.get(leaf, _NO_ROW) for leaf in leaves]
         self.nodes = round(max(row[0] for row in rows))
         """On how many nodes the class wants more CPU."""
         self.is_node_count_exact = sum(row[0] > 0 for row in rows) == 1
@@ -84,7 +85,13 @@ class LossAnalysis:
         # The other three figures of a `Contention`, in CPUs.
         self.filling_demand = sum(row[1] for row in rows)
         self.unmanaged = max(row[2] for row in rows)
-        self.denied_by_floors = sum(row[3] for row in rows)
+        is_parent = name not in leaves
+        _, excess, _, overlap = totals.contention.get(name, _NO_ROW) if is_parent else _NO_ROW
+        demand = sum(totals.demand.get(leaf, 0.0) for leaf in leaves)
+        self.usable = min(capacity, demand - excess)
+        """The demand that the class's nodes could meet, if no other class had a `node_min`."""
+        within_reach = demand - sum(row[3] for row in rows) - overlap
+        self.denied_by_floors = max(0.0, self.usable - within_reach)
         busy = [leaf for leaf in leaves if totals.demand.get(leaf)] or [*leaves]
         greedy = {**totals.demand, **dict.fromkeys(busy, math.inf)}
         self.could_have = entitlements(policy, capacity, greedy, totals.requests)[name].target
@@ -115,9 +122,9 @@ class LossAnalysis:
 
     def is_held_by_floors(self, loss: float) -> bool:
         """Whether other classes' `node_min` denies the class much of what it wants."""
-        is_denied_much = min(loss, self.denied_by_floors) > STARVED_PART * self.demand
+        is_denied_much = min(loss, self.denied_by_floors) > STARVED_PART * self.usable
         return is_denied_much and self.usage >= AT_LIMIT_PART * (
-            self.demand - self.denied_by_floors
+            self.usable - self.denied_by_floors
         )
 
     def losses(self) -> dict[Cause, float]:
@@ -127,7 +134,9 @@ class LossAnalysis:
         wanted_at_best = min(most_at_best, self.demand + self.unmanaged)
         wanted = min(self.could_have, self.demand)
         short = max(0.0, wanted - self.usage)
-        floors = min(short, max(0.0, wanted - (self.demand - self.denied_by_floors)))
+        floors = min(
+            short, max(0.0, min(wanted, self.usable) - (self.usable - self.denied_by_floors))
+        )
         losses: dict[Cause, float] = {"demand": 0.0, "placement": 0.0, "node_min": floors}
         losses["unmanaged"] = wanted_at_best - wanted
         fills_its_nodes = self.filling_demand > self.demand / 2

@@ -10,6 +10,7 @@ that leaf's weight and quota, so it can't escape a `max`. If none of its path re
 on as unmanaged work, at a small weight.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
@@ -23,7 +24,7 @@ from rackbank.banking.node_plan import Ask, Bid, ClassPlan, ask_for, plan_node, 
 from rackbank.banking.quotas import QuotaController, ceiling, cost_of, quota_gain, quota_line
 from rackbank.banking.reports import Allocation, Contention, UsageReport, largest_unmanaged
 from rackbank.banking.weights import Controls, WeightController, floor_of
-from rackbank.policy.classes import ClassTree, Policy, effective_leaf
+from rackbank.policy.classes import ClassTree, Policy, ancestry, effective_leaf, parent_of
 
 SMALL_ASK_MARGIN = 0.001
 """The paper's k, in a cluster with members of an earlier release. Without offsets, tickets are
@@ -324,6 +325,17 @@ def measure_contention(
         if each.needy or fills_node:
             denied = max(0.0, each.demand - unreserved - reserved[name])
             contention[name] = 1.0, each.demand * fills_node, max(0.0, cpus - capacity), denied
+    if not contention:
+        return {}
+    beneath = defaultdict[str, list[tuple[float, float, float]]](list)
+    for name, each in active:
+        denied = contention[name][3] if name in contention else 0.0
+        for parent in ancestry(parent_of(name)):
+            beneath[parent].append((each.demand, each.demand - denied, reserved[name]))
+    for parent, leaves in beneath.items():
+        demand, within_reach, own = (sum(column) for column in zip(*leaves, strict=True))
+        if len(leaves) > 1 and (overlap := within_reach - unreserved - own) > 0:
+            contention[parent] = 0.0, max(0.0, demand - capacity), 0.0, overlap
     return contention
 
 

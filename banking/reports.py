@@ -37,7 +37,11 @@ its ask for quota, that ask × the node's cost). See `quotas`."""
 Contention = tuple[float, float, float, float]
 """For a class, summed over the nodes where it is needy or wants nearly every CPU: (the number of
 those nodes, its demand on the ones that it could fill, the CPUs that unmanaged work takes, the CPUs
-that other classes' `node_min` denies it)."""
+that other classes' `node_min` denies it).
+
+Each leaf counts on all the CPUs that no `node_min` keeps. So where a parent's leaves crowd a node,
+the parent has a row with what theirs count too often: (0, the demand beyond the node's capacity, 0,
+the CPUs that several count on)."""
 
 QuotaGrant = tuple[float, float]
 """For a class whose `max` binds: (the CPUs that it may use, the mean cost of its nodes)."""

@@ -13,6 +13,7 @@ FREE = "".join(
 NESTED = POLICY + 'max = "4%"\n[classes."c/x"]\n[classes."c/y"]'
 ONE_CAPPED = POLICY + '[classes."c/x"]\nmax = 2\n[classes."c/y"]'
 ALL_CAPPED = POLICY + "".join(f'[classes."c/{name}"]\nmax = 2\n' for name in "xyz")
+TWO_LEAVES = '[classes."c/x"]\n[classes."c/y"]'
 CROWDED = {"c": (8, "r1n[1-7]"), "b": (8, "r1n[1-7]")}
 
 
@@ -69,6 +70,27 @@ def explained(cluster, name):
             "c",
             "placement",
             "too few nodes",
+        ),
+        (
+            POLICY + TWO_LEAVES,
+            dict.fromkeys(["c/x", "c/y"], (8, "r1n[1-2]")),
+            "c",
+            "node_min",
+            "a 30%",
+        ),
+        (
+            POLICY + TWO_LEAVES,
+            dict.fromkeys(["c/x", "c/y"], (4, "r1n[1-2]")),
+            "c",
+            "node_min",
+            "a 30%",
+        ),
+        (
+            FREE + TWO_LEAVES,
+            dict.fromkeys(["c/x", "c/y"], (8, "r1n[1-2]")),
+            "c",
+            "placement",
+            "few",
         ),
         (POLICY + '[classes."c/x"]', {}, "c/x", "none", "raise c's share"),
     ],
