@@ -58,6 +58,7 @@ HISTORY = "history"
 JOBS = "jobs"
 LEASES = "leases"
 CACHE = "cache"
+NOTICES = "notices.json"
 VMS = "vms"
 USERS = "users.json"
 _DOCUMENT_NAME = re.compile(r"([a-z]+)-([0-9]{1,10})-([0-9a-f]{16})\.json")
@@ -252,7 +253,7 @@ def wipe_state(path: Path) -> None:
     record = read_record(path)
     for folder in (_DOCUMENTS, HISTORY, JOBS, CACHE, VMS):
         shutil.rmtree(path / folder, ignore_errors=True)
-    for name in (_MEMBER, _INVENTORY, _EVENTS, _LEDGER):
+    for name in (_MEMBER, _INVENTORY, _EVENTS, _LEDGER, NOTICES):
         (path / name).unlink(missing_ok=True)
     if record and record.work.get("enforcer") == "signals":
         json_files.save(path / _MEMBER, as_dict(MemberRecord(record.cluster_id, work=record.work)))

@@ -28,6 +28,7 @@ class EventLog:
         """How many events were ever added, which is the next event's sequence number."""
         self.entries: dict[ClusterEvent, int] = {}
         """Each event, with its sequence number."""
+        self._revisions: dict[ClusterEvent, int] = {}
         self.add(stored)
 
     @property
@@ -60,7 +61,11 @@ class EventLog:
             self.record(change, child, f"all of {child} {_CHANGE_TEXTS[change]}")
 
     def add(self, events: Iterable[ClusterEvent]) -> None:
+        """A later revision of an event replaces the earlier, and is passed on as a new event is."""
         for event in events:
+            if event.notice and event.notice.revision > self._revisions.get(event, 0):
+                self._revisions[event] = event.notice.revision
+                self.entries.pop(event, None)
             if event not in self.entries:
                 self.entries[event] = self.added
                 self.added += 1
@@ -79,6 +84,7 @@ class EventLog:
             for event in _in_eviction_order(group)[:-limit] if len(group) > limit else ():
                 if event not in kept:
                     del self.entries[event]
+                    self._revisions.pop(event, None)
 
     def since(self, sequence: int) -> list[ClusterEvent]:
         """The events from this sequence number on, the oldest first."""

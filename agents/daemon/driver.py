@@ -103,6 +103,7 @@ class Daemon:
         self._nursery.start_soon(retry_on_emfile, self._history.review_forever)
         if self._enforcer:
             self._nursery.start_soon(retry_on_emfile, self._enforcer.run)
+            self._nursery.start_soon(retry_on_emfile, self._users.resume_notices)
             self._nursery.start_soon(retry_on_emfile, self._history.save_forever)
             self._nursery.start_soon(retry_on_emfile, self._history.replicate_forever)
 

@@ -1,5 +1,6 @@
 """Answers queries about users' processes and notices. Their code is imported on first use."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from importlib import import_module
@@ -9,6 +10,9 @@ import trio
 
 from rackbank.agents.cgroups.enforcer import Enforcer
 from rackbank.agents.daemon.options import AgentOptions
+from rackbank.agents.logs import log
+from rackbank.agents.state_folder import NOTICES
+from rackbank.common.errors import RackbankError
 from rackbank.common.rpc import ErrorReply
 from rackbank.hierarchy.documents.store import DocumentStore
 from rackbank.hierarchy.events import Event
@@ -52,6 +56,14 @@ class UserQueryHandlers:
             return ErrorReply("it can't read that question; upgrade it")
         except OSError as error:
             return ErrorReply(f"it can't read {error.filename}: {error.strerror}")
+        except RackbankError as error:
+            log.warning("query_failed", topic=query.topic, reason=str(error))
+            return ErrorReply(str(error))
+
+    async def resume_notices(self) -> None:
+        """Goes on with the notices that an earlier agent left undelivered."""
+        if self._documents.policy.top.notices and os.access(self._options.state / NOTICES, os.F_OK):
+            await self.answer(NodeQuery("notices"))
 
     def _start(self, topic: str, enforcer: Enforcer) -> _Service:
         if topic == "processes":

@@ -2,6 +2,7 @@
 
 Each channel has its own queue, so a mailer that hangs delays only mail. A notice that fails
 goes back into its queue after a pause. The failure goes to the log, and to the cluster's events.
+The root may send a notice again, if it didn't hear this node take it. The spool passes over those.
 """
 
 import json
@@ -9,7 +10,7 @@ import os
 import shutil
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import trio
@@ -21,7 +22,9 @@ from rackbank.agents.folders import DEV_PLAN
 from rackbank.agents.logs import log
 from rackbank.agents.notices import mail, terminals
 from rackbank.agents.notices.programs import ProgramFailed, run_program
+from rackbank.agents.notices.spool import NoticeSpool, QueuedNotice
 from rackbank.agents.processes.procfs import plain_name, plain_text
+from rackbank.agents.state_folder import NOTICES
 from rackbank.common.errors import Failure
 from rackbank.hierarchy.events import DeliveryFailed
 from rackbank.hierarchy.notices.messages import (
@@ -38,27 +41,11 @@ QUEUED_MAX = 2000
 """For each channel. More are dropped, and count as failures."""
 RETRY_PAUSES_S = 10.0, 60.0, 300.0, 900.0, 2400.0
 """After each failure of one notice. They add up to about an hour."""
+LATE_S = 60.0
+"""A notice that has waited this long says so, since another node may have sent a later one."""
 COMMAND_USER = "nobody"
 """Who runs the policy's command by default. The operator key must not give root on every node."""
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
-
-
-@dataclass(eq=False)
-class _Queued:
-    """A notice that waits for its turn in one channel, and how often it has failed there."""
-
-    channel: Channel
-    notice: Notice
-    failures: int = 0
-
-    @property
-    def subject(self) -> tuple[object, ...]:
-        """The key by which a later notice supersedes an earlier one.
-
-        A max and past use begin the same kind of episode, and the root may know a uid only later.
-        """
-        notice, user = self.notice, self.notice.user or self.notice.uid
-        return self.channel, user, notice.service_class, notice.reason == "memory"
 
 
 @dataclass(eq=False)
@@ -71,9 +58,12 @@ class NoticeDelivery:
     _nursery: trio.Nursery
     _terminals: Path = terminals.PSEUDO_TERMINALS
 
+    _spool: NoticeSpool = field(init=False)
+
     def __post_init__(self) -> None:
-        self._queues: dict[Channel, trio.MemorySendChannel[_Queued]] = {}
-        self._failed: dict[tuple[object, ...], _Queued] = {}
+        self._opening, self._is_open = trio.Lock(), False
+        self._queues: dict[Channel, trio.MemorySendChannel[QueuedNotice]] = {}
+        self._failed: dict[tuple[object, ...], QueuedNotice] = {}
         """By subject, the notices that are to be tried again."""
         senders: dict[Channel, Callable[[Notice, NoticeRules], Awaitable[None]]] = {
             "terminal": self._write_to_terminals,
@@ -81,20 +71,40 @@ class NoticeDelivery:
             "command": self._run_command,
         }
         for channel, send in senders.items():
-            self._queues[channel], queue = trio.open_memory_channel[_Queued](QUEUED_MAX)
+            self._queues[channel], queue = trio.open_memory_channel[QueuedNotice](QUEUED_MAX)
             self._nursery.start_soon(self._send_forever, queue, send)
 
     async def answer(self, text: str) -> NodeReply:
-        """Returns as soon as the notices are queued. A query with no text delivers nothing."""
+        """Returns as soon as the notices are queued. A query with no text delivers nothing.
+
+        Whatever can fail comes first, since the root takes an error to mean that none was taken.
+        """
+        await self._open_spool()
+        channels = await run_sync(self._channels, self._rules(), abandon_on_cancel=True)
         if text:
             deliver = DELIVERIES.validate_json(text)
-            for notice in deliver.notices:
-                try:
-                    self._queues[deliver.channel].send_nowait(_Queued(deliver.channel, notice))
-                except trio.WouldBlock:
-                    self._fail(deliver.channel, Failure(f"{QUEUED_MAX:,} are waiting already"))
-        channels = await run_sync(self._channels, self._rules(), abandon_on_cancel=True)
+            for queued in self._spool.take(deliver.channel, deliver.notices):
+                self._queue(queued)
+            await self._spool.save()
         return NodeReply(CHANNELS.dump_json(channels).decode())
+
+    async def _open_spool(self) -> None:
+        async with self._opening:
+            if self._is_open:
+                return
+            self._spool = await run_sync(NoticeSpool, self._options.state / NOTICES, self._nursery)
+            self._is_open = True
+            for queued in list(self._spool.waiting):
+                if queued.failures:
+                    self._failed[queued.subject] = queued
+                self._queue(queued)
+
+    def _queue(self, queued: QueuedNotice) -> None:
+        try:
+            self._queues[queued.channel].send_nowait(queued)
+        except trio.WouldBlock:
+            self._spool.remove(queued)
+            self._fail(queued.channel, Failure(f"{QUEUED_MAX:,} are waiting already"))
 
     def _channels(self, rules: NoticeRules | None) -> AvailableChannels:
         installed: list[Channel] = []
@@ -110,21 +120,25 @@ class NoticeDelivery:
 
     async def _send_forever(
         self,
-        queue: trio.MemoryReceiveChannel[_Queued],
+        queue: trio.MemoryReceiveChannel[QueuedNotice],
         send: Callable[[Notice, NoticeRules], Awaitable[None]],
     ) -> None:
         async for each in queue:
             if each.failures and self._failed.get(each.subject) is not each:
                 continue  # An episode's beginning must not be told after its end.
-            self._failed.pop(each.subject, None)
+            if (earlier := self._failed.pop(each.subject, each)) is not each:
+                self._spool.remove(earlier)
             try:
                 if (rules := self._rules()) and getattr(rules, each.channel):
-                    await send(await _with_name_and_uid(each.notice), rules)
+                    await send(await _with_name_and_uid(_dated_if_late(each)), rules)
             except (Failure, OSError) as error:
                 self._retry_or_give_up(each, error)
+            else:
+                self._spool.remove(each)
 
-    def _retry_or_give_up(self, queued: _Queued, error: Exception) -> None:
-        if queued.failures == len(RETRY_PAUSES_S) or len(self._failed) >= QUEUED_MAX:
+    def _retry_or_give_up(self, queued: QueuedNotice, error: Exception) -> None:
+        if queued.failures >= len(RETRY_PAUSES_S) or len(self._failed) >= QUEUED_MAX:
+            self._spool.remove(queued)
             self._fail(queued.channel, error, "; it has given up")
             return
         if not queued.failures:
@@ -132,7 +146,7 @@ class NoticeDelivery:
         self._failed[queued.subject] = queued
         self._nursery.start_soon(self._queue_again, queued)
 
-    async def _queue_again(self, queued: _Queued) -> None:
+    async def _queue_again(self, queued: QueuedNotice) -> None:
         await trio.sleep(RETRY_PAUSES_S[queued.failures])
         queued.failures += 1
         await self._queues[queued.channel].send(queued)
@@ -161,6 +175,13 @@ class NoticeDelivery:
         is_dev = (self._options.cluster / DEV_PLAN).exists()
         user = None if is_dev or os.geteuid() else self._options.notice_user or COMMAND_USER
         await run_program(rules.command or (), _json_line(notice), user)
+
+
+def _dated_if_late(queued: QueuedNotice) -> Notice:
+    if time.time() - queued.taken_at < LATE_S:
+        return queued.notice
+    when = time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(queued.taken_at))
+    return replace(queued.notice, text=f"This notice is from {when}. {queued.notice.text}")
 
 
 async def _with_name_and_uid(notice: Notice) -> Notice:

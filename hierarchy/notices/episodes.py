@@ -31,8 +31,6 @@ class EpisodeChange:
     details: NoticeDetails
     previous: ClusterEvent | None = None
     """The last beginning or end for the same class and cause."""
-    node: str | None = None
-    """Where the latest kill was."""
 
 
 @dataclass(slots=True)
@@ -74,6 +72,8 @@ class EpisodeTracker:
                     episodes.untold_kills += details.kills
                     episodes.kill = max(event, episodes.kill or event, key=lambda e: e.time)
                     episodes.active_at = self._now
+            elif event == latest:
+                episodes.latest = event  # A later revision.
             elif latest is None or event.time > latest.time:
                 episodes.latest, episodes.held_s, episodes.active_at = event, 0.0, self._now
                 episodes.untold_kills = max(0, episodes.untold_kills - details.kills)
@@ -92,12 +92,21 @@ class EpisodeTracker:
             episodes.held_s = max(0.0, episodes.held_s + step_s)
 
     def changes(self, wall_now: float, after_s: float, members: int) -> list[EpisodeChange]:
-        """What is due, kills first. It stays due until `learn` has been given its event."""
+        """What is due, kills first. It stays due until `learn` has been given its event.
+
+        A change waits until the one before it has been sent, so that users hear them in order.
+        """
         self._forget(wall_now)
         due = [*self._endings(after_s, members)]
         room = EPISODES_MAX - sum(each.told is not None for each in self._by_key.values())
         due += [*self._beginnings(after_s, members)][: max(0, room)]
+        due = [each for each in due if not _is_unsent(each.previous, wall_now)]
         return sorted(due, key=lambda change: change.details.reason != "memory")
+
+    def unsent(self, wall_now: float) -> list[ClusterEvent]:
+        """The recent notices that were recorded, and that some channel has yet to take."""
+        latest = (each.latest for each in self._by_key.values())
+        return [event for event in latest if event and _is_unsent(event, wall_now)]
 
     def open_episodes(self) -> list[EpisodeChange]:
         """The end of every episode that is open, for when notices have been turned off."""
@@ -111,9 +120,9 @@ class EpisodeTracker:
             if each.told:
                 continue
             if each.kill and each.kill.notice:
-                kills = replace(each.kill.notice, kills=each.untold_kills)
+                kills = replace(each.kill.notice, kills=each.untold_kills, node=each.kill.by)
                 details = replace(kills, state="began", kills_until=each.kill.time, members=members)
-                yield EpisodeChange(name, details, each.latest, each.kill.by)
+                yield EpisodeChange(name, details, each.latest)
             elif not is_memory and name in self._held and each.held_s >= after_s:
                 details = NoticeDetails(self._held[name], "began", members=members)
                 yield EpisodeChange(name, details, each.latest)
@@ -139,6 +148,12 @@ class EpisodeTracker:
             is_active = each.held_s or each.active_at == self._now
             if not (each.told or each.ends or each.kill or is_active):
                 del self._by_key[key]
+
+
+def _is_unsent(event: ClusterEvent | None, wall_now: float) -> bool:
+    return bool(
+        event and event.notice and event.notice.senders and wall_now - event.time < RECENT_S
+    )
 
 
 def _ending(name: str, episodes: _Episodes) -> EpisodeChange:

@@ -24,6 +24,8 @@ class Notice:
     """Each program's name, its number of processes, and their CPUs unless they were killed."""
     nodes: tuple[str, ...] = ()
     ends_in_s: float | None = None
+    id: str = ""
+    """The same for all the notices of one event. A node takes them once for each channel."""
 
 
 @dataclass(frozen=True, slots=True)

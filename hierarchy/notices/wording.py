@@ -48,6 +48,9 @@ class NoticeWriter:
             told = details.told or [("", None)]
             return [Notice(*user, name, details.reason, details.state, text) for user in told]
         recipients = self._recipients(change) or [_Recipient()]
+        if details.told:  # The notice is recorded, and who has work may have changed since.
+            found = {(each.name, each.uid): each for each in recipients}
+            recipients = [found.get(user) or _Recipient(*user) for user in details.told]
         write = self._about_kill if details.reason == "memory" else self._about_cpu
         blank = Notice("", None, name, details.reason, details.state, "")
         return [write(change, replace(blank, user=r.name, uid=r.uid), r) for r in recipients]
@@ -68,8 +71,8 @@ class NoticeWriter:
             return [owner]
         if uid is not None:
             return [next((each for each in users if each.uid == uid), _Recipient(uid=uid))]
-        if change.node:
-            there = [each for each in users if change.node in dict(each.work)]
+        if change.details.node:
+            there = [each for each in users if change.details.node in dict(each.work)]
             return heapq.nlargest(RECIPIENTS_MAX, there, key=_memory_of)
         least = USAGE_PART_MIN * sum(map(_usage_of, users))
         busy = [each for each in users if _usage_of(each) > least]
@@ -107,13 +110,13 @@ class NoticeWriter:
         what = "a process" if details.kills == 1 else f"{details.kills:,} processes"
         text = (
             f"The kernel killed {what}{f' ({command})' if command else ''} in class {name} on "
-            f"{change.node}, because the class reached its memory limit of "
+            f"{change.details.node}, because the class reached its memory limit of "
             f"{format_size(details.limit_bytes)} on that node. The limit stays, so use less memory "
             "at a time. Any further kills are summed up in one notice, once there has been none "
             f"for {rough_duration(QUIET_S)}."
         )
         commands = ((command, 1, None),) if command else ()
-        return replace(blank, text=text, commands=commands, nodes=(change.node or "",))
+        return replace(blank, text=text, commands=commands, nodes=(change.details.node or "",))
 
     def _about_cpu(self, change: EpisodeChange, blank: Notice, recipient: _Recipient) -> Notice:
         name, totals = change.service_class, self._totals

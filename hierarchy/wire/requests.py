@@ -214,6 +214,12 @@ class NoticeDetails:
     """How many the tree had when the episode began."""
     told: Annotated[tuple[tuple[str, int | None], ...], Field(max_length=RECIPIENTS_MAX)] = ()
     """The name and the uid of each user who was sent the notice."""
+    node: Annotated[str, Field(max_length=255)] | None = None
+    """Where the kill was, for the beginning of an episode of kills."""
+    senders: Annotated[tuple[tuple[str, str], ...], Field(max_length=8)] = ()
+    """Each channel that has yet to take the notice, with its node. Terminals have no one node."""
+    revision: Count = 0
+    """Rises as `senders` changes. Of two copies of an event, the one with the higher counts."""
 
 
 @dataclass(frozen=True, slots=True)

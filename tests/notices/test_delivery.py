@@ -17,7 +17,7 @@ import pytest
 import trio
 
 from rackbank.agents.daemon.options import AgentOptions
-from rackbank.agents.notices import delivery, mail, programs
+from rackbank.agents.notices import delivery, mail, programs, spool
 from rackbank.agents.notices.delivery import NoticeDelivery
 from rackbank.common.errors import Failure
 from rackbank.hierarchy.notices.messages import DELIVERIES, DeliverNotices, Notice
@@ -60,6 +60,7 @@ class Node:
                 options = AgentOptions(self.folder, self.folder, "n1")
                 parts = lambda: self.rules, self.failures.append, nursery, self.folder / "pts"
                 service = NoticeDelivery(options, *parts)
+                await service.answer("")
                 for channel, notices in notices_by_channel.items():
                     await service.answer(DELIVERIES.dump_json(DeliverNotices(channel, (*notices,))))
                 with trio.fail_after(20):
@@ -76,6 +77,7 @@ def node(monkeypatch):
     folder.chmod(0o777)
     monkeypatch.setenv("PATH", f"{folder}:{os.environ['PATH']}")
     monkeypatch.setattr(programs, "has_systemd", lambda: False)
+    monkeypatch.setattr(spool, "SAVE_WAIT_S", 20)
     yield (node := Node(folder))
     for descriptor in node.descriptors:
         os.close(descriptor)
@@ -223,3 +225,37 @@ def test_an_end_that_failed_isnt_told_after_the_next_beginning(node, monkeypatch
     node.deliver({"command": notices}, lambda: any("given up" in e.reason for e in node.failures))
     told = [json.loads(line)["state"] for line in (node.folder / "lines").read_text().splitlines()]
     assert told == ["ended", "began", "began"]
+
+
+def waiting(node):
+    return json.loads((node.folder / "notices.json").read_text())["waiting"]
+
+
+def told(node):
+    return [json.loads(line) for line in (node.folder / "lines").read_text().splitlines()]
+
+
+def test_a_restart_between_tries_loses_no_notice_and_a_late_one_says_so(node, monkeypatch):
+    node.script("tell", "exit 1")
+    node.deliver({"command": [NOTICE]}, lambda: node.failures)
+    assert (node.folder / "notices.json").stat().st_mode & 0o777 == 0o600
+    node.script("tell", f"cat >>{node.folder}/lines")
+    monkeypatch.setattr(delivery, "LATE_S", float("-inf"))
+    node.deliver({}, lambda: not waiting(node))
+    (line,) = told(node)
+    assert line["text"].startswith("This notice is from 2")
+    assert line["commands"] == [{"command": "a?", "processes": 2, "usage": 1.5}]
+
+
+def test_notices_that_the_root_sends_again_are_taken_once_even_across_a_restart(node):
+    first = [replace(NOTICE, user=user, id="1") for user in ("ana", "bo")]
+    for notices in first, [*first, replace(NOTICE, user="cy", id="2")]:
+        node.deliver({"command": notices}, lambda: not waiting(node))
+    assert [each["user"] for each in told(node)] == ["ana", "bo", "cy"]
+
+
+def test_a_damaged_spool_or_a_failing_disk_stops_no_notice(node):
+    (node.folder / "notices.json").write_text('{"waiting": [')
+    (node.folder / ".notices.json.new").mkdir()
+    node.deliver({"command": [NOTICE]}, (node.folder / "uid").exists)
+    assert (node.folder / "notices.damaged").exists()

@@ -7,7 +7,7 @@ from rackbank.hierarchy import events
 from rackbank.hierarchy.notices.messages import CHANNELS, DELIVERIES, AvailableChannels
 from rackbank.hierarchy.queries.users import ROWS, UserWork
 from rackbank.hierarchy.wire.local import GetEvents
-from rackbank.hierarchy.wire.requests import NodeReply
+from rackbank.hierarchy.wire.requests import NodeReply, Unanswered
 from tests.simulated import PERIOD, Simulated, racks
 
 NOTICES = '[notices]\nterminal = true\nmail = "{user}"\ncommand = ["/bin/tell"]\nafter = "10s"\n'
@@ -38,7 +38,8 @@ class Site(Simulated):
             return NodeReply(ROWS.dump_json(rows).decode())
         if query.text:
             deliver = DELIVERIES.validate_json(query.text)
-            self.sent += [(deliver.channel, node, each) for each in deliver.notices]
+            taken = {each.id for *to, each in self.sent if to == [deliver.channel, node]}
+            self.sent += [(deliver.channel, node, e) for e in deliver.notices if e.id not in taken]
         installed = ("mail", "command") if node in self.mailers else ()
         reply = AvailableChannels(self.machines.get(node, node), installed)
         return NodeReply(CHANNELS.dump_json(reply).decode())
@@ -291,6 +292,67 @@ def test_another_node_mails_if_the_first_doesnt_take_the_notice():
     site.demand("ana", 4)
     site.wait(20)
     assert [node for channel, node, _ in site.sent if channel == "mail"] == ["r1n2"]
+
+
+def lose_mail(site, *, is_taken):
+    """Makes the first node that is offered a mail silent about it. Returns it in a list."""
+    silent = []
+
+    def answer(node, query):
+        if '"channel":"mail"' not in query.text or silent not in ([], [node]):
+            return site.answer(node, query)
+        silent[:] = [node]
+        if is_taken:
+            site.answer(node, query)
+        return Unanswered()
+
+    site.members.answer_query = answer
+    site.demand("ana", 4)
+    site.periods_until(lambda: silent)
+    return silent
+
+
+@pytest.mark.parametrize("is_taken", [True, False])
+@pytest.mark.parametrize("fault", ["none", "root dies", "all restart"])
+def test_a_mail_that_isnt_confirmed_is_sent_once(fault, is_taken):
+    site = Site()
+    root = site.manager("/")
+    site.mailers.remove(root)
+    silent = lose_mail(site, is_taken=is_taken)
+    for name in {"none": [], "root dies": [root], "all restart": site.hosts}[fault]:
+        site.members.kill(name)
+    for name in site.hosts if fault == "all restart" else ():
+        site.members.start(name)
+    site.wait(20)
+    site.members.answer_query = site.answer
+    site.wait(20)
+    assert [node for channel, node, _ in site.sent if channel == "mail"] == silent
+    assert sorted(channel for channel, _, _ in site.sent) == ["command", "mail", *["terminal"] * 4]
+    assert "ana-sim" in site.mails()[0].text
+    assert len(site.events("notice")) == 1
+
+
+def test_another_node_mails_once_the_first_has_long_been_silent_and_the_end_waits(monkeypatch):
+    monkeypatch.setattr("rackbank.hierarchy.notices.notifier.SENDER_WAIT_S", 40)
+    site = Site(layout=racks(1, 2))
+    lose_mail(site, is_taken=False)
+    site.demand("ana", 0)
+    site.wait(30)
+    assert {each.state for _, _, each in site.sent} == {"began"}
+    assert not site.mails()
+    site.periods_until(lambda: site.mails())
+    site.members.answer_query = site.answer
+    site.wait(10)
+    assert site.told() == [("ana", "began"), ("ana", "ended")]
+    assert len(site.events("undelivered")) == 1
+
+
+def test_a_notice_that_was_taken_isnt_handed_on_when_its_sender_dies(site, monkeypatch):
+    monkeypatch.setattr("rackbank.hierarchy.notices.notifier.SENDER_WAIT_S", 0)
+    for name in {site.manager("/"), "r1n1"}:
+        site.members.kill(name)
+    site.wait(30)
+    assert site.told() == [("ana", "began")]
 
 
 def test_failures_reach_the_events_without_a_flood():
