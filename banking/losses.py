@@ -59,11 +59,11 @@ class ClusterTotals:
     work: Mapping[str, tuple[int, int]] = field(default_factory=dict)
     """How many tasks, leases and VMs run, and how many wait."""
     requests: Mapping[str, float] = field(default_factory=dict)
-    """What pods request, as far as they want it."""
+    """The CPUs that pods request, up to their demand."""
 
 
 class LossAnalysis:
-    """The working figures behind one class's explanation."""
+    """The CPUs that one class could have, is due and gets, and the causes of the gap."""
 
     def __init__(
         self, policy: Policy, name: str, totals: ClusterTotals, mode: str, recent: RecentUse | None
