@@ -45,7 +45,7 @@ class PolicyChange:
 
     @property
     def version(self) -> int:
-        """That of the policy in force."""
+        """The version of the policy in force."""
         return int(self._in_force["version"])
 
     def changes(self) -> list[Json]:
@@ -233,7 +233,7 @@ def check(file: Path, cpus: float, demand: Mapping[str, float]) -> Json:
 
 
 def _shown_tree(policy: Policy, named: Collection[str]) -> Policy:
-    """The tree with the named instances. A template that has none stands for one of its own."""
+    """The class tree with the named instances. A template without any counts as one instance."""
     outline = policy.outline
     tree = outline.with_instances(named)
     kept = {each for name in named for each in ancestry(name)}
