@@ -9,7 +9,7 @@ from rackbank.agents.computing import compute_in_thread
 from rackbank.banking.reports import UsageReport
 from rackbank.banking.root import BudgetController
 from rackbank.common.rpc import ErrorReply
-from rackbank.hierarchy.queries import members, places, shares, users
+from rackbank.hierarchy.queries import class_load, members, shares, users
 from rackbank.hierarchy.queries.totals import totals_of
 from rackbank.hierarchy.rpc import Computation
 from rackbank.hierarchy.wire import local, requests
@@ -82,8 +82,8 @@ class ManyTenants(SimulatedAgent):
             "GetBreakdown": (shares.get_breakdown, view, documents),
             "Explain": (shares.explain_class, view, documents),
             "GetStatus": (members.get_status, view, documents),
-            "GetLoads": (places.get_loads, view),
-            "GetClassWork": (places.get_class_work, view),
+            "GetLoads": (class_load.get_loads, view),
+            "GetClassWork": (class_load.get_class_work, view),
             "GetUsers": (users.get_users, view),
         }
         if request not in queries:
