@@ -32,8 +32,12 @@ class StoredJob(NamedTuple):
     epoch_starts: EpochStarts
     length: int
 
-    def checked(self, written: tuple[int, int]) -> "StoredJob":
-        """The job, marked as damaged if its journal falls short of the last `WriteJournal`."""
+    def checked(self, written: tuple[int, int] | None, *, was_changed: bool) -> "StoredJob":
+        """The job, marked as damaged if its journal falls short of the last `WriteJournal`.
+
+        Release 0.5 noted no position. A journal that `was_changed` has still had some entry.
+        """
+        written = written or ((1, 1) if was_changed else (0, 0))
         position = self.epoch_starts[-1][0] if self.epoch_starts else 0, self.length
         is_cut = position < written
         return self._replace(record=self.record.after_loss(written)) if is_cut else self
@@ -164,6 +168,8 @@ class SaveJob:
     """Write a job's record to disk."""
 
     record: JobRecord
+    keeps_journal: bool = False
+    """Otherwise a journal that has no record is emptied, as it was left by an earlier copy."""
 
 
 @dataclass(frozen=True, slots=True)

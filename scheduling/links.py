@@ -10,6 +10,7 @@ from rackbank.common.serialization import message
 from rackbank.hierarchy.wire.messages import Count
 from rackbank.hierarchy.wire.requests import Done
 from rackbank.scheduling.jobs import messages as jobs
+from rackbank.scheduling.jobs import orders
 from rackbank.scheduling.jobs.orders import CopyJob, DropJob, ParkJob, ReplaceReplica, StopJob
 from rackbank.scheduling.leases import messages as leases
 from rackbank.scheduling.staging import messages as staging
@@ -48,7 +49,7 @@ LinkMessage = _ToPart | leases.HeartbeatResponse | RpcRequest | RpcResponse
 _LookUp = jobs.FindJobs | vms.FindVms | staging.FindFileSource | jobs.ReviewReplicas
 RootRequest = jobs.AdmissionRequest | jobs.RequestElection | vms.RegisterVm | _LookUp
 _FromJobFrontend = jobs.StoreJob | jobs.ConfirmJob | jobs.WatchJob | jobs.AbortJob
-JobServerRequest = _FromJobFrontend | jobs.RequestVote | jobs.FetchJob
+JobServerRequest = _FromJobFrontend | jobs.RequestVote | orders.FetchJob | orders.FetchRecord
 StagerRequest = staging.CheckAccess | staging.FetchFile | staging.UploadOutput
 _ToVmReplica = vms.RequestPromise | vms.AcceptVmRecord | vms.VmCommand
 _ToVmHost = vms.PrepareInstance | vms.DeleteVmFiles | vms.ReadConsoleLog
@@ -56,7 +57,7 @@ VmServerRequest = _ToVmReplica | _ToVmHost | vms.ReceiveMigration | vms.CommitHa
 PeerRequest = RootRequest | JobServerRequest | StagerRequest | VmServerRequest
 
 _RootReply = jobs.AdmissionReply | jobs.ElectionPermit | jobs.JobsFound | vms.VmsFound
-_JobReply = jobs.VoteReply | jobs.JobStatus | jobs.NotFound | jobs.JobChunk | jobs.ReplicaReview
+_JobReply = jobs.VoteReply | jobs.JobStatus | jobs.NotFound | orders.JobChunk | jobs.ReplicaReview
 _StagingReply = staging.FileSources | staging.AccessGranted | staging.FileInfo
 _VmReply = vms.VmRegistered | vms.VmVote | vms.VmResult | vms.ConsoleChunk | vms.InstanceFailed
 PeerReply = _RootReply | _JobReply | _StagingReply | _VmReply | jobs.RetryLater | Done | ErrorReply

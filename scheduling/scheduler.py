@@ -37,6 +37,8 @@ from rackbank.scheduling.staging.stager import Stager
 from rackbank.scheduling.vms.server import VmServer
 
 TICKS_PER_HEARTBEAT = 2
+JOINING_POLL_S = 0.02
+"""How often a new member looks whether it has a root, which may refuse jobs for want of it."""
 
 
 class Strategies(NamedTuple):
@@ -105,6 +107,7 @@ class Scheduler:
             },
         )
         self._tick_at = self._wake_at = math.inf
+        self._has_joined = False
         member.count_work = lambda: self.allocator.count_work() if self.allocator else {}
 
     def handle(
@@ -118,9 +121,14 @@ class Scheduler:
             self.allocator = None
         elif self.allocator is None:
             self.allocator = self._new_allocator()
+        if not self._has_joined and self._member.root and self._tick_at < math.inf:
+            self._has_joined = True
+            self.lease_table.send_heartbeat()  # Ahead of any request that this event makes.
         self._on_event(event)
         effects = self._outbox.drain(self._on_message)
         wake_at = min(self._tick_at, self.allocator.wake_at if self.allocator else math.inf)
+        if not self._has_joined:
+            wake_at = min(wake_at, clock.now + JOINING_POLL_S)
         if wake_at + clock.paused_s != self._wake_at:
             self._wake_at = wake_at + clock.paused_s
             effects.append(WakeAt(self._wake_at))
@@ -195,7 +203,7 @@ class Scheduler:
         elif isinstance(message, HeartbeatResponse):
             self.lease_table.set_interval(message.interval_s)
             if message.resync_jobs:
-                self.job_server.send_full_sync()
+                self.job_server.send_full_sync(in_pieces=message.takes_pieces)
             if message.resync_vms:
                 self.vms.records.send_full_sync()
         elif isinstance(message, links.RpcRequest):

@@ -95,7 +95,7 @@ class RecordFiles:
                 case events.ReadJournal():
                     return self._read(request)
                 case events.SaveJob():
-                    self._save(request.record)
+                    self._save(request.record, keeps_journal=request.keeps_journal)
                 case events.UpdateJob(record):
                     if (stored := self._read_record(record.job.id)) is None:
                         return events.RECORD_LOST
@@ -129,12 +129,12 @@ class RecordFiles:
         except FileNotFoundError:
             return b""
 
-    def _save(self, record: JobRecord) -> None:
+    def _save(self, record: JobRecord, *, keeps_journal: bool = True) -> None:
         path = self._journal(record.job.id)
         self._jobs.mkdir(0o700, exist_ok=True)
-        # The journal is created first, so that one sync of the folder covers both files.
-        # A journal without a record was left by a damaged job, and is emptied.
-        is_new = not is_present(path.with_suffix(".job"))
+        # The journal is created first, so that one sync of the folder covers both files, and so
+        # that it is newer than the record only once it has been written to.
+        is_new = not (keeps_journal or is_present(path.with_suffix(".job")))
         if is_new:
             path.with_suffix(".end").unlink(missing_ok=True)
         os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC * is_new, 0o600))
@@ -159,14 +159,14 @@ class RecordFiles:
             with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as end:
                 end.write(_with_checksum(_POSITION.pack(*write.position)))
 
-    def _written(self, job: str) -> tuple[int, int]:
+    def _written(self, job: str) -> tuple[int, int] | None:
         """A power cut may lose the latest positions. The journal is then ahead, which is safe."""
         try:
             data = self._journal(job).with_suffix(".end").read_bytes()
         except OSError:
-            return 0, 0
+            return None
         packed = data[: _POSITION.size].ljust(_POSITION.size)
-        return _POSITION.unpack(packed) if data == _with_checksum(packed) else (0, 0)
+        return _POSITION.unpack(packed) if data == _with_checksum(packed) else None
 
     def _read_record(self, job: str) -> JobRecord | None:
         """None if the record is missing or damaged."""
@@ -185,7 +185,12 @@ class RecordFiles:
             if record.final:
                 length = self._journal(path.stem).stat().st_size
                 return events.StoredJob(record, record.epoch_starts, length)
-            return self._scan(record).checked(self._written(record.job.id))
+            written, file = self._written(record.job.id), self._journal(record.job.id)
+            # A copy that can't say what it has lost must not vote, unless it is the only one.
+            if (written or len(record.job.replicas) == 1) and not is_present(file):
+                return events.StoredJob(record, (), 0).checked(written, was_changed=True)
+            was_changed = file.stat().st_mtime_ns > path.stat().st_mtime_ns  # See `_save`.
+            return self._scan(record).checked(written, was_changed=was_changed)
         except _READ_ERRORS as error:
             json_files.raise_unless_damage(path, error)
             json_files.set_aside(path)

@@ -244,7 +244,8 @@ class Allocator:
         resync_jobs = self._jobs.sync.serial_of(heartbeat.member.name) != heartbeat.job_sync_serial
         resync_vms = self._vms.sync.serial_of(heartbeat.member.name) != heartbeat.vm_sync_serial
         if resync_jobs or resync_vms or interval_s != heartbeat.interval_s:
-            self.outbox.send(address, leases.HeartbeatResponse(interval_s, resync_jobs, resync_vms))
+            response = leases.HeartbeatResponse(interval_s, resync_jobs, resync_vms, True)
+            self.outbox.send(address, response)
 
     def _on_request(self, address: str, message: leases.AllocateRequest) -> None:
         now, request = self.clock.now, self._requests.get(message.owner)

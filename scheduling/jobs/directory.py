@@ -11,7 +11,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from rackbank.common.errors import Failure
+from rackbank.common.errors import Failure, listed
 from rackbank.scheduling import limits
 from rackbank.scheduling.allocator.pool import NodePool, spread_replicas
 from rackbank.scheduling.directory_sync import SyncReceiver
@@ -58,7 +58,8 @@ class JobDirectory:
     def on_sync(self, sync: messages.JobSync) -> None:
         replica = shared(sync.member)
         ids = [self._record(replica, summary) for summary in sync.summaries]
-        for declined in filter(None, map(self.entries.get, sync.dropped)):
+        at_limit = () if sync.has_room else sync.dropped
+        for declined in filter(None, map(self.entries.get, at_limit)):
             if replica not in (*declined.copies, *declined.dropped_by):
                 declined.dropped_by += (replica,) * declined.summary.progress.is_final
         for job in self.sync.apply(
@@ -66,7 +67,7 @@ class JobDirectory:
         ):
             entry = self.entries[job]
             entry.copies = {name: copy for name, copy in entry.copies.items() if name != replica}
-            if job in sync.dropped and entry.summary.progress.is_final:
+            if job in at_limit and entry.summary.progress.is_final:
                 entry.dropped_by += (replica,) * (replica in entry.summary.replicas)
             self.changed[job] = None
             if not entry.copies:
@@ -174,7 +175,28 @@ class JobDirectory:
         is_parked = 2 * sum(map(self._is_heard, parked)) > len(replicas)
         if (has_master and not (is_parked and summary.queue)) or summary.progress.is_final:
             return summary
-        return without_master(replace(summary, after=entry.after or ()), is_parked=is_parked)
+        summary = replace(summary, after=entry.after or ())
+        return without_master(summary, is_parked=is_parked, reason=self._obstacle(entry))
+
+    def _obstacle(self, entry: JobEntry) -> str:
+        """Which silent replicas keep a job from having a master, and the remedy; or ""."""
+        job, replicas = entry.summary.id, entry.summary.replicas
+        silent = [name for name in replicas if not self._is_heard(name)]
+        damaged = [
+            name
+            for name in replicas
+            if name not in silent and (name in entry.copies or self.sync.is_complete(name))
+            if name not in entry.copies or ((copy := entry.copies[name]) and not copy.is_sound)
+        ]
+        if not silent or 2 * len(silent + damaged) < len(replicas):
+            return ""
+        why = "most of its replicas must reach each other"
+        if damaged:
+            why = f"its copy on {listed(damaged)} is damaged or missing, and may lack results"
+        return (
+            f"it has no master, and waits for {listed(silent)}, as {why}; to stop waiting, run "
+            f"`rackbank cancel {job}`, and then `rackbank retry {job}` for the tasks that are left"
+        )
 
     def _is_heard(self, name: str) -> bool:
         return name in self._pool.nodes and not self._pool.nodes[name].is_silent
@@ -218,9 +240,11 @@ def _supersedes(new: messages.JobSummary, known: messages.JobSummary, *, is_mast
     )
 
 
-def without_master(summary: messages.JobSummary, *, is_parked: bool) -> messages.JobSummary:
-    names = ", ".join(summary.replicas)
-    reason = f"it has no master, and gets one once most of its replicas ({names}) reach each other"
+def without_master(
+    summary: messages.JobSummary, *, is_parked: bool, reason: str = ""
+) -> messages.JobSummary:
+    needs = f"most of its replicas ({', '.join(summary.replicas)}) reach each other"
+    reason = reason or f"it has no master, and gets one once {needs}"
     if is_parked:
         reason = "it waits behind its user's earlier jobs, which ask for the same CPUs"
         reason = waiting_for(summary.after) if summary.after else reason

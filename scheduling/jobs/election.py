@@ -15,7 +15,7 @@ def campaign(member: MemberView, outbox: SchedulerOutbox, replica: JobReplica) -
         return 0
     job, ours = replica.job, replica.replica_set
     replica.note_addresses(permit.addresses)
-    others = [address for name, address in replica.addresses.items() if name != member.name]
+    others = replica.peer_addresses
     for address in others:  # Announce this member's address, in case a live master has lost it.
         outbox.send(address, messages.AppendEntriesReply(job.id, member.name, 0, None))
     # Nobody grants epoch 0, so a damaged replica at first only learns what the others have.

@@ -10,7 +10,7 @@ from rackbank.scheduling import limits
 from rackbank.scheduling.environment import MemberView, SchedulerClock, SchedulerOutbox
 from rackbank.scheduling.events import SaveJob, StoredJob
 from rackbank.scheduling.jobs import messages
-from rackbank.scheduling.jobs.orders import CopyJob
+from rackbank.scheduling.jobs.orders import CopyJob, FetchJob, JobChunk
 from rackbank.scheduling.jobs.replica import JobReplica
 from rackbank.scheduling.rpc import Call, SchedulerRpc
 
@@ -102,8 +102,8 @@ class JobCopier:
         self._outbox.defer(self._start_some)
 
     def _fetch(self, order: CopyJob) -> Coroutine[JobReplica | None]:
-        reply = yield Call(order.source, messages.FetchJob(order.job), FETCH_TIMEOUT_HEARTBEATS)
-        if not (isinstance(reply, messages.JobChunk) and (record := reply.record)):
+        reply = yield Call(order.source, FetchJob(order.job), FETCH_TIMEOUT_HEARTBEATS)
+        if not (isinstance(reply, JobChunk) and (record := reply.record)):
             return None
         own = self._find(order.job)
         if own and own.record.final and own.state.rank > order.best.rank:

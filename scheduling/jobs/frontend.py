@@ -140,14 +140,14 @@ class JobFrontend:
                 return status
             # The replicas may have been replaced since this member last heard of them.
             found = yield Call(self._member.root, messages.FindJobs(job), 1.0)
-            summaries = found.summaries if isinstance(found, messages.JobsFound) else ()
-            if not summaries or summaries[0].replicas == self._replicas.get(job):
+            if not (isinstance(found, messages.JobsFound) and found.summaries):
                 return status
-            self._remember(job, summaries[0].replicas, summaries[0].progress.master)
+            if (known := found.summaries[0]).replicas == self._replicas.get(job):
+                return _with_reason_of(known, status)
         else:
-            found = yield from self._find_one(job)
-            self._remember(job, found.replicas, found.progress.master)
-        return (yield from self._call_each(job, request))
+            known = yield from self._find_one(job)
+        self._remember(job, known.replicas, known.progress.master)
+        return _with_reason_of(known, (yield from self._call_each(job, request)))
 
     def _call_each(self, job: str, request: _ReplicaRequest) -> Coroutine[JobStatus | None]:
         best = None
@@ -180,6 +180,15 @@ def _is_informed(status: JobStatus, request: _ReplicaRequest) -> bool:
     if copy and copy.is_provisional:
         return progress.state == "cancelled"
     return bool(progress.master) or progress.is_final or isinstance(request, ConfirmJob)
+
+
+def _with_reason_of(known: messages.JobSummary, status: JobStatus | None) -> JobStatus | None:
+    """The root sees all the copies, so it knows best why a job has no master."""
+    if not status or any(e.progress.master or e.progress.is_final for e in (known, status.summary)):
+        return status
+    progress = status.summary.progress
+    progress = replace(progress, reason=known.progress.reason or progress.reason)
+    return replace(status, summary=replace(status.summary, progress=progress))
 
 
 def describe_job(summary: messages.JobSummary) -> Json:

@@ -207,6 +207,8 @@ class JobSync:
     whole: bool = False
     has_more: bool = False
     """Whether the latest whole sync goes on in later messages."""
+    has_room: bool = False
+    """Whether the member would take the `dropped` jobs again. Release 0.5 drops only at a limit."""
 
 
 @message("Append", epoch_starts="starts")
@@ -318,24 +320,6 @@ class VoteReply:
     replica_set: ReplicaSet | None = None
     position: Position | None = None
     """That of a voter which refuses, though it has no master."""
-
-
-@message()
-class FetchJob:
-    """Asks for a finished job's record, or with an `offset`, for a chunk of its journal."""
-
-    job: Id
-    offset: Count | None = None
-    epoch_starts: EpochStarts = ()
-    """Those of the journal that the chunk is for."""
-
-
-@message()
-class JobChunk:
-    """The reply to `FetchJob`."""
-
-    record: JobRecord | None = None
-    data: bytes = b""
 
 
 @message()

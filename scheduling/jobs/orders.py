@@ -1,8 +1,17 @@
-"""The root's orders to a job's replicas. `repair.py` and `parking.py` give them."""
+"""The root's orders to a job's replicas, and the requests by which replicas copy from each other.
+
+`repair.py` and `parking.py` give the orders.
+"""
 
 from rackbank.common.serialization import message
 from rackbank.hierarchy.wire.messages import Address, Count
-from rackbank.scheduling.jobs.messages import JobIds, ReplicaAddresses, ReplicaState
+from rackbank.scheduling.jobs.messages import (
+    EpochStarts,
+    JobIds,
+    JobRecord,
+    ReplicaAddresses,
+    ReplicaState,
+)
 from rackbank.scheduling.leases.messages import Id
 
 
@@ -59,3 +68,28 @@ class ParkJob:
     is_parked: bool
     after: JobIds | None = None
     """If given, all other jobs that it had to wait for have succeeded."""
+
+
+@message()
+class FetchJob:
+    """Asks for a finished job's record, or with an `offset`, for a chunk of its journal."""
+
+    job: Id
+    offset: Count | None = None
+    epoch_starts: EpochStarts = ()
+    """Those of the journal that the chunk is for."""
+
+
+@message()
+class FetchRecord:
+    """Asks for a job's whole record, finished or not, for a replica that has lost its own."""
+
+    job: Id
+
+
+@message()
+class JobChunk:
+    """The reply to `FetchJob` or `FetchRecord`."""
+
+    record: JobRecord | None = None
+    data: bytes = b""

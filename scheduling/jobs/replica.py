@@ -1,7 +1,6 @@
 """One member's copy of a job: its record, its journal and its vote. See `replication.py`."""
 
 import math
-import zlib
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from functools import lru_cache
@@ -13,16 +12,19 @@ from rackbank.scheduling.events import (
     RECORD_LOST,
     ReadJournal,
     ReadSpec,
+    SaveJob,
     StoredJob,
     UpdateJob,
     WriteJournal,
 )
 from rackbank.scheduling.jobs import dependencies, journal, messages
+from rackbank.scheduling.jobs.lost_records import RecordLoss, find_record
 from rackbank.scheduling.jobs.messages import AppendEntries, AppendFault, JobProgress, ReplicaSet
+from rackbank.scheduling.jobs.orders import FetchJob, FetchRecord, JobChunk
 from rackbank.scheduling.jobs.sharing import shared, shared_addresses
 from rackbank.scheduling.jobs.tasks import ResultTotals
+from rackbank.scheduling.links import PeerReply
 from rackbank.scheduling.rpc import Call, SchedulerRpc
-from rackbank.scheduling.staging.inputs import server_of
 
 MASTER_TIMEOUT_HEARTBEATS = 4
 """A master steps down after this long without a majority. Until then, replicas refuse to vote."""
@@ -56,8 +58,8 @@ class JobReplica:
         """`heard_at` is the last contact with a master, or a candidate that was voted for."""
         self.changed, self._is_busy, self._on_change = Signal(), False, on_change
         self.is_parked, self.woken_at = False, _NEVER
-        self.led_epoch, self.is_lost = 0, False
-        """Whether the record on the disk has turned out to be missing or damaged."""
+        self.led_epoch = 0
+        self.record_loss: RecordLoss = ""
 
     @property
     def position(self) -> tuple[int, int]:
@@ -66,6 +68,10 @@ class JobReplica:
     @property
     def replica_set(self) -> ReplicaSet:
         return self.record.replica_set or ReplicaSet(self.job.replicas)
+
+    @property
+    def peer_addresses(self) -> list[str]:
+        return [address for name, address in self.addresses.items() if name != self._member.name]
 
     @property
     def is_sound(self) -> bool:
@@ -83,7 +89,7 @@ class JobReplica:
         state = messages.ReplicaState(self.replica_set.serial, self.is_sound, *final)
         if final or not (self.is_parked or self.job.spec.after or self.was_master):
             return state
-        awaited, was_master = len(self._awaited), self.was_master
+        awaited, was_master = len(self.awaited), self.was_master
         return replace(state, is_parked=self.is_parked, was_master=was_master, awaited=awaited)
 
     @property
@@ -98,32 +104,13 @@ class JobReplica:
         return self.length - _start_bytes(self.epoch_starts)
 
     @property
-    def _awaited(self) -> tuple[str, ...]:
+    def awaited(self) -> tuple[str, ...]:
+        """The jobs that must yet succeed before this one starts."""
         return self.job.spec.after if self.is_queued and not self._entry_bytes else ()
 
     @property
     def has_live_master(self) -> bool:
         return self._clock.now - self.heard_at < MASTER_TIMEOUT_HEARTBEATS * self._clock.heartbeat_s
-
-    def summary(self) -> messages.JobSummary:
-        job, spec = self.job, self.job.spec
-        return messages.JobSummary(
-            job.id,
-            spec.name,
-            job.user.uid,
-            job.user.name,
-            spec.resources.service_class,
-            spec.task_count,
-            job.submitted_at,
-            self.addresses,
-            self.progress,
-            self.record.promised,
-            spec.command.is_watched,
-            spec.retry_of,
-            copy=self.state,
-            queue=_queue_key(job) if self.is_queued else None,
-            after=self._awaited,
-        )
 
     def note_addresses(self, addresses: Mapping[str, str]) -> None:
         """Takes in replicas' present addresses."""
@@ -144,9 +131,28 @@ class JobReplica:
             yield from self._exclusively(self._save(record))
 
     def read_spec(self) -> Coroutine[messages.JobSpec | None]:
-        """The job's whole spec, or None if the disk doesn't give it."""
-        spec: messages.JobSpec | None = yield from self._use_record(ReadSpec(self.job.id))
-        return spec
+        """The job's whole spec, from another replica if need be, or None if it can't be had."""
+        if (spec := (yield ReadSpec(self.job.id))) != RECORD_LOST:
+            return spec if isinstance(spec, messages.JobSpec) else None
+        found = yield from self._find_record(self.record)
+        return found.job.spec if found else None
+
+    def give_record(self, _: FetchRecord) -> Coroutine[PeerReply]:
+        """Asks no other replica, since the one that is asking would ask again in turn."""
+        if (spec := (yield ReadSpec(self.job.id))) == RECORD_LOST:
+            self._note_loss(self.record_loss or "restorable")
+            return JobChunk()
+        return JobChunk(self.record.with_spec(spec)) if spec else messages.RetryLater()
+
+    def restore_record(self) -> Coroutine[None]:
+        """Writes a lost record again, and checks that the journal wasn't lost with it."""
+
+        def restore() -> Coroutine[None]:
+            if (yield from self._update(self.record)):
+                self.record_loss = ""
+                yield from self._verify()
+
+        yield from self._exclusively(restore())
 
     def spec_for(self, watch: messages.WatchJob) -> Coroutine[messages.JobSpec | None]:
         """Arguments may hold secrets, so only the owner sees the spec."""
@@ -263,14 +269,14 @@ class JobReplica:
         if theirs.serial > self.replica_set.serial:
             yield from self._exclusively(self._save(with_replicas(self.record, theirs)))
 
-    def fetch(self, request: messages.FetchJob) -> Coroutine[messages.JobChunk]:
+    def fetch(self, request: FetchJob) -> Coroutine[JobChunk]:
         if self.record.final and request.offset is None:
             spec = yield from self.read_spec()
             record = replace(self.record, final_length=self.committed)
-            return messages.JobChunk(record.with_spec(spec) if spec else None)
+            return JobChunk(record.with_spec(spec) if spec else None)
         if request.offset is None or request.epoch_starts != self.epoch_starts:
-            return messages.JobChunk()
-        return messages.JobChunk(data=(yield from self.read(request.offset, self.length)))
+            return JobChunk()
+        return JobChunk(data=(yield from self.read(request.offset, self.length)))
 
     def refill(self, source: str, timeout_heartbeats: float) -> Coroutine[None]:
         """Completes a finished job's journal from another member's."""
@@ -279,9 +285,9 @@ class JobReplica:
     def _refill(self, source: str, timeout_heartbeats: float) -> Coroutine[None]:
         yield from self._verify()
         while self.length < self.committed:
-            request = messages.FetchJob(self.job.id, self.length, self.epoch_starts)
+            request = FetchJob(self.job.id, self.length, self.epoch_starts)
             reply = yield Call(source, request, timeout_heartbeats)
-            data = reply.data if isinstance(reply, messages.JobChunk) else b""
+            data = reply.data if isinstance(reply, JobChunk) else b""
             if not data or (yield WriteJournal(self.job.id, self.length, data)) is None:
                 break
             self.length += len(data)
@@ -294,12 +300,21 @@ class JobReplica:
             yield from work
             self._is_busy = False
 
-    def _use_record(self, request: ReadSpec | UpdateJob) -> Coroutine[Any]:
-        if (result := (yield request)) != RECORD_LOST:
-            return result
-        self.is_lost = True
+    def _update(self, record: messages.JobRecord) -> Coroutine[bool]:
+        update = UpdateJob(record)
+        if (result := (yield update)) == RECORD_LOST:
+            found = yield from self._find_record(record)
+            result = (yield SaveJob(update.applied_to(found), True)) if found else None
+        return result is not None
+
+    def _find_record(self, ours: messages.JobRecord) -> Coroutine[messages.JobRecord | None]:
+        found = yield from find_record(ours, self.peer_addresses)
+        self._note_loss(found if isinstance(found, str) else "restorable")
+        return None if isinstance(found, str) else found
+
+    def _note_loss(self, loss: RecordLoss) -> None:
+        self.record_loss = loss
         self._on_change(self)
-        return None
 
     def _scan(self, totals: ResultTotals | None = None) -> Coroutine[int | None]:
         """The length of the journal's undamaged start, or None if the disk can't be read now."""
@@ -323,7 +338,7 @@ class JobReplica:
         self._outbox.log("journal_damaged", warning=True, job=self.job.id, at=length)
         if not self.record.final:
             self.record = self.record.after_loss(self.position)  # It vouched for those entries.
-            yield from self._use_record(UpdateJob(self.record))
+            yield from self._update(self.record)
             self.committed = min(self.committed, length)
             self.epoch_starts = tuple(start for start in self.epoch_starts if start[1] < length)
         self.length = length
@@ -340,7 +355,7 @@ class JobReplica:
         record = replace(self.record, final=final, epoch_starts=self.epoch_starts)
         record = replace(record, final_length=self.length, finished_at=self._clock.wall_s)
         record = replace(record, is_provisional=is_provisional)
-        yield from self._use_record(UpdateJob(record))
+        yield from self._update(record)
         self.record, self.progress, self.committed = record, final, self.length
         self._on_change(self)
         self.changed.fire()
@@ -353,7 +368,7 @@ class JobReplica:
             self._is_busy = False
             return
         if (
-            not (is_stored or self.is_lost)  # A lost copy can't be erased while it reads.
+            not is_stored
             and self.length
             and (yield ReadJournal(self.job.id, self.length - 1, 1)) == b""
         ):
@@ -393,7 +408,7 @@ class JobReplica:
         return is_stored
 
     def _save(self, record: messages.JobRecord) -> Coroutine[bool]:
-        if is_saved := (yield from self._use_record(UpdateJob(record))) is not None:
+        if is_saved := (yield from self._update(record)):
             earlier, after = self.replica_set, self.job.spec.after
             self.record, self.job = record, record.job
             names, serial = record.job.replicas.keys(), self.replica_set.serial
@@ -419,16 +434,6 @@ def with_replicas(record: messages.JobRecord, replica_set: ReplicaSet) -> messag
 @lru_cache(256)
 def _start_bytes(starts: messages.EpochStarts) -> int:
     return sum(len(journal.encode(journal.EpochStarted(epoch))) for epoch, _ in starts)
-
-
-def _queue_key(job: messages.Job) -> messages.QueueKey:
-    """Inputs from different servers are kept apart, so that a slow server holds up no others."""
-    spec, user, asked = job.spec, job.user, job.spec.resources
-    count = spec.task_count if asked.together else 1
-    server = server_of(spec.inputs[0]) if spec.inputs else ""
-    request = user.uid, user.gids, asked.service_class, asked.places, asked.strict, asked.labels
-    millicores, memory = asked.size
-    return zlib.crc32(repr((request, count, server)).encode()), max(1, count * millicores), memory
 
 
 def _final_length(record: messages.JobRecord, length: int) -> int:

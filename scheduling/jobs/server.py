@@ -3,11 +3,12 @@
 import random
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import partial
 
+from rackbank.common.errors import listed
 from rackbank.common.rpc import Coroutine, ErrorReply, HandlerTable
 from rackbank.hierarchy.wire.requests import Done
 from rackbank.scheduling import limits
+from rackbank.scheduling.departures import REPLICA_TIMEOUT_HEARTBEATS
 from rackbank.scheduling.directory_sync import SyncSender
 from rackbank.scheduling.environment import MemberView, SchedulerClock, SchedulerOutbox
 from rackbank.scheduling.events import EraseJob, SaveJob, StoredJob
@@ -17,9 +18,17 @@ from rackbank.scheduling.jobs.election import campaign
 from rackbank.scheduling.jobs.finished import JobCopier, KeptJob, least_missed
 from rackbank.scheduling.jobs.master import JobMaster
 from rackbank.scheduling.jobs.messages import AppendEntriesReply, JobStatus, NotFound, RetryLater
-from rackbank.scheduling.jobs.orders import CopyJob, DropJob, ParkJob, StopJob
+from rackbank.scheduling.jobs.orders import (
+    CopyJob,
+    DropJob,
+    FetchJob,
+    FetchRecord,
+    JobChunk,
+    ParkJob,
+    StopJob,
+)
 from rackbank.scheduling.jobs.replica import MASTER_TIMEOUT_HEARTBEATS, JobReplica
-from rackbank.scheduling.jobs.reporting import JobReporter
+from rackbank.scheduling.jobs.reporting import JobReporter, summarize
 from rackbank.scheduling.jobs.speculation import SpeculationRule
 from rackbank.scheduling.links import JobServerRequest, PeerReply, RepairOrder, ToJobServer
 from rackbank.scheduling.rpc import Call, SchedulerRpc, Wait
@@ -29,8 +38,10 @@ ABANDON_HEARTBEATS = 2 * ELECTION_TIMEOUT_HEARTBEATS
 """A replica cancels a job by itself only after it has heard no master for this long."""
 STAND_ASIDE_HEARTBEATS = 3 * ELECTION_TIMEOUT_HEARTBEATS
 """How long a replica that shouldn't be the master leaves the elections to the others."""
-UNCONFIRMED_HEARTBEATS, UNCONFIRMED_S = 60, 86400.0
-"""When an unconfirmed job's other replicas are asked about it, and when it is erased regardless."""
+UNCONFIRMED_HEARTBEATS = 60
+"""After this long, and again as often, a replica asks whether an unconfirmed job has begun."""
+RESTORE_HEARTBEATS = 10
+"""The time between searches for a lost record, while the replicas that may have it are silent."""
 LONG_POLL_HEARTBEATS = 1.0
 CAMPAIGNS_PER_TICK = 100
 RECOVERED_AWAKE = 100
@@ -62,6 +73,7 @@ class JobServer:
         self._fresh: set[str] = set()
         """Jobs stored since the agent started, for which no master can have begun yet."""
         self._confirmed, self._campaigning = set[str](), set[str]()
+        self._restoring: set[JobReplica] = set()
         self._synced: dict[str, tuple[float, messages.JobProgress]] = {}
         storage = self._replica, self._kept, self._erase, self._add
         self._reporter = JobReporter(self._outbox, self._member.name, self._sync, self._summary_of)
@@ -70,9 +82,10 @@ class JobServer:
         """One object for all replicas, as each mention of a method makes another."""
         from_frontend = messages.ConfirmJob | messages.WatchJob | messages.AbortJob
         self._handlers = HandlerTable[PeerReply](
-            messages.RequestVote | messages.FetchJob | from_frontend,
+            messages.RequestVote | FetchJob | FetchRecord | from_frontend,
             {
-                messages.FetchJob: JobReplica.fetch,
+                FetchJob: JobReplica.fetch,
+                FetchRecord: JobReplica.give_record,
                 messages.RequestVote: self._vote,
                 messages.ConfirmJob: self._confirm,
                 messages.WatchJob: self._watch,
@@ -87,7 +100,7 @@ class JobServer:
                 del self._awake[replica.job.id]
                 replica.park()
         if self.unfinished or self.finished:
-            self.send_full_sync()
+            self._sync.next_serial()  # The root will miss that sync, and ask for a whole one.
 
     def tick(self) -> None:
         clock, summaries = self._clock, []
@@ -101,11 +114,11 @@ class JobServer:
             replica = self.unfinished[job]
             if replica.progress != synced or clock.now - synced_at >= 2 * clock.heartbeat_s:
                 self._synced[job] = clock.now, replica.progress
-                summaries.append(replica.summary())
+                summaries.append(summarize(replica))
         for job, replica in self._awake.items():
             if job not in self._synced and self._is_confirmed(replica):
                 self._synced[job] = clock.now, replica.progress
-                summaries.append(replica.summary())
+                summaries.append(summarize(replica))
         self._reporter.send(*summaries)
         self._reporter.tick()
         if clock.has_passed(ROOT_CHECK_HEARTBEATS, self._root_checked_at):
@@ -123,13 +136,12 @@ class JobServer:
                 self._rpc.start(self._campaign_and_back_off(replica))
                 if (campaigns := campaigns + 1) == CAMPAIGNS_PER_TICK:
                     break
-            elif silence_s > UNCONFIRMED_S:
-                self._erase(replica)
             elif silence_s > UNCONFIRMED_HEARTBEATS * clock.heartbeat_s:
                 self._rpc.start(self._erase_if_abandoned(replica))
 
-    def send_full_sync(self) -> None:
-        self._reporter.begin_whole_sync((*self._awake, *self.unfinished, *self.finished))
+    def send_full_sync(self, *, in_pieces: bool) -> None:
+        jobs = *self._awake, *self.unfinished, *self.finished
+        self._reporter.begin_whole_sync(jobs, in_pieces=in_pieces)
 
     def on_message(self, address: str, message: ToJobServer) -> None:
         name, replica = self._member.name, self._replica(message.job)
@@ -165,7 +177,7 @@ class JobServer:
         if (replica := self._replica(request.job)) is None:
             return NotFound()
         is_begun = replica.record.final or self._is_confirmed(replica)
-        if isinstance(request, messages.FetchJob) and not is_begun:
+        if isinstance(request, FetchJob) and not is_begun:
             return NotFound()  # See `_erase_if_abandoned`.
         return (yield from self._handlers.dispatch(request, replica))
 
@@ -213,13 +225,13 @@ class JobServer:
             del self._awake[job]
             self._confirmed.difference_update([job] if replica.length else [])
             replica.park()
-            self._reporter.send(replica.summary())
+            self._reporter.send(summarize(replica))
 
     def _wake(self, replica: JobReplica) -> None:
         if replica.is_parked and not replica.record.final:
             replica.is_parked, replica.woken_at = False, self._clock.now
             self._awake[replica.job.id] = replica
-            self._reporter.send(replica.summary())
+            self._reporter.send(summarize(replica))
 
     def _check_root(self) -> Coroutine[None]:
         """A root of release 0.5 wakes nothing, and shows itself by knowing nothing of copies."""
@@ -233,13 +245,13 @@ class JobServer:
         return self.unfinished.get(job) or self.finished.get(job)
 
     def _is_confirmed(self, replica: JobReplica) -> bool:
-        has_begun = replica.length or replica.record.catch_up_length
+        has_begun = replica.length or replica.record.catch_up_length or replica.record.promised > 1
         return bool(has_begun) or replica.job.id in self._confirmed
 
     def _summary_of(self, job: str) -> messages.JobSummary | None:
         replica = self._replica(job)
         is_listed = replica and (replica.record.final or self._is_confirmed(replica))
-        return replica.summary() if replica and is_listed else None
+        return summarize(replica) if replica and is_listed else None
 
     def _add(self, stored: StoredJob) -> JobReplica:
         return self._add_abridged(stored.abridged())
@@ -251,37 +263,50 @@ class JobServer:
         (self.finished if stored.record.final else self.unfinished)[replica.job.id] = replica
         return replica
 
-    def _erase(self, replica: JobReplica) -> bool:
+    def _erase(self, replica: JobReplica, *, has_room: bool = True) -> bool:
         """False if the replica is writing, and so can't be erased now."""
         if not replica.close():
             return False
         self._retire(job := replica.job.id)
         self.finished.pop(job, None)
         self._rpc.submit(EraseJob(job))
-        self._reporter.send_dropped(job)
+        self._reporter.send_dropped(job, has_room=has_room)
         return True
 
     def _erase_if_abandoned(self, replica: JobReplica) -> Coroutine[None]:
-        """Erases what an interrupted submission left, once no other replica can have begun it."""
+        """Erases what an interrupted submission left, unless another member knows that it began.
+
+        A silent replica is awaited until the root would replace it. This copy has no entry and no
+        vote, so to erase it is safe in any case, and a master would restore it.
+        """
         self._campaigning.add(job := replica.job.id)
-        others = [at for name, at in replica.addresses.items() if name != self._member.name]
-        replies = (yield [Call(at, messages.FetchJob(job)) for at in others]) if others else []
-        is_begun = replica.record.final or self._is_confirmed(replica)
-        if not is_begun and all(isinstance(each, NotFound) for each in replies):
+        calls = [Call(address, FetchJob(job)) for address in replica.peer_addresses]
+        found, *replies = yield [Call(self._member.root, messages.FindJobs(job)), *calls]
+        is_listed = isinstance(found, messages.JobsFound) and found.summaries
+        is_overdue = self._clock.has_passed(REPLICA_TIMEOUT_HEARTBEATS, replica.created_at)
+        if self.unfinished.get(job) is not replica or self._is_confirmed(replica):
+            pass
+        elif is_listed or any(isinstance(each, JobChunk) for each in replies):
+            self._confirmed.add(job)
+        elif is_overdue or all(isinstance(each, NotFound) for each in replies):
             self._erase(replica)
         yield Wait(UNCONFIRMED_HEARTBEATS, replica.changed)
         self._campaigning.discard(job)
 
-    def _discard(self, lost: JobReplica) -> None:
-        """Makes way for a sound copy of a job whose record is lost. Without one, the job fails."""
-        if self._replica(lost.job.id) is not lost:
-            return
-        if len(lost.addresses) > 1:
-            self._erase(lost)
-        elif not lost.record.final:
-            self._stop_master(lost.job.id)
-            failure = f'its command was lost from the disk of member "{self._member.name}"'
-            self._rpc.start(lost.abandon("failed", failure))
+    def _restore(self, replica: JobReplica) -> Coroutine[None]:
+        """Tries until a lost record is back. If no replica has the command, the job fails."""
+        self._restoring.add(replica)
+        while replica.record_loss and self._replica(replica.job.id) is replica:
+            yield from replica.restore_record()
+            if replica.record_loss == "replaceable":
+                self._erase(replica)
+            elif replica.record_loss == "permanent" and replica.record.final:
+                break
+            elif replica.record_loss == "permanent" and not replica.has_live_master:
+                disks = f"the disk of {listed([*replica.addresses])}"
+                yield from replica.abandon("failed", f"its command was lost from {disks}")
+            yield Wait(RESTORE_HEARTBEATS if replica.record_loss == "unanswered" else 1)
+        self._restoring.discard(replica)
 
     def _kept(self) -> list[KeptJob]:
         return [KeptJob.of(each.record, each.committed) for each in self.finished.values()]
@@ -340,7 +365,7 @@ class JobServer:
         while not replica.committed and self._clock.now < deadline:
             yield Wait(LONG_POLL_HEARTBEATS, replica.changed)
         committed = replica.committed
-        return JobStatus(replica.summary(), committed) if committed else RetryLater()
+        return JobStatus(summarize(replica), committed) if committed else RetryLater()
 
     def _watch(self, replica: JobReplica, watch: messages.WatchJob) -> Coroutine[PeerReply]:
         offset = watch.offset
@@ -350,7 +375,7 @@ class JobServer:
         if watch.wait and is_up_to_date and not replica.record.final:
             yield Wait(LONG_POLL_HEARTBEATS, replica.changed)
         spec = yield from replica.spec_for(watch)
-        summary, committed = replica.summary(), replica.committed
+        summary, committed = summarize(replica), replica.committed
         if not (replica.record.final or replica.has_live_master):
             summary = without_master(summary, is_parked=replica.is_parked)
         data = b"" if offset is None else (yield from replica.read(offset, committed))
@@ -378,7 +403,7 @@ class JobServer:
             self._wake(replica)
             replica.led_epoch = epoch
             self.masters[job] = JobMaster(*self._services, replica, epoch, self._rule, spec)
-            self._reporter.send(replica.summary())
+            self._reporter.send(summarize(replica))
 
     def _stop_master(self, job: str) -> None:
         self._synced.pop(job, None)
@@ -395,20 +420,21 @@ class JobServer:
     def _on_change(self, replica: JobReplica) -> None:
         if self._replica(replica.job.id) is not replica:
             return
-        if replica.is_lost:
-            self._outbox.defer(partial(self._discard, replica))
+        if replica.record_loss and replica not in self._restoring:
+            self._outbox.log("record_lost", warning=True, job=replica.job.id)
+            self._rpc.start(self._restore(replica))
         if replica.record.final:
             self._retire(replica.job.id)
             self.finished[replica.job.id] = replica
             self._outbox.defer(self._make_room)
-        self._reporter.send(replica.summary())
+        self._reporter.send(summarize(replica))
 
     def _make_room(self) -> None:
         size = sum(each.committed for each in self.finished.values())
         if len(self.finished) <= limits.FINISHED_JOBS_MAX and size <= limits.FINISHED_BYTES_MAX:
             return
         for job in [*least_missed(self._kept(), self._clock.wall_s)]:
-            self._erase(self.finished[job])
+            self._erase(self.finished[job], has_room=False)
 
 
 def _denied(replica: JobReplica, action: str) -> ErrorReply:

@@ -150,6 +150,8 @@ class HeartbeatResponse:
     """How often to send a `NodeHeartbeat` when nothing changes."""
     resync_jobs: bool = False
     resync_vms: bool = False
+    takes_pieces: bool = False
+    """Whether a whole sync may span messages. Release 0.5 takes the first for all of it."""
 
 
 @message("Book")

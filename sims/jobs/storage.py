@@ -118,7 +118,9 @@ class SimDisk:
         if record.final:
             return events.StoredJob(record, record.epoch_starts, len(data))
         found = events.StoredJob(record, epoch_starts_in(data), len(whole_entries(data)))
-        return found.checked(self._written.get(record.job.id, (0, 0)))
+        return found.checked(
+            self._written.get(record.job.id), was_changed=record.job.id in self.journals
+        )
 
     def do(self, request: events.DiskIo, *, is_full: bool) -> object:
         """Performs a request. Returns what was read, or None if a write finds the disk full."""
@@ -146,8 +148,10 @@ class SimDisk:
                 if record.job.id not in self.records:
                     return events.RECORD_LOST
                 self.records[record.job.id] = request.applied_to(self.records[record.job.id])
-            case events.SaveJob():
-                self.records[request.record.job.id] = request.record
+            case events.SaveJob(record):
+                if not (request.keeps_journal or record.job.id in self.records):
+                    self.do(events.EraseJob(record.job.id), is_full=False)
+                self.records[record.job.id] = record
             case events.SaveVm():
                 self.vms[request.stored.vm.id] = request.stored
             case events.EraseVm():

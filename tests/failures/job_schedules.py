@@ -8,8 +8,8 @@ counted result for each task, and with every result that a user had already been
 have inputs, outputs or speculation, and in some schedules a node fails every task.
 Every counted output is written, and no cache keeps a pin.
 
-Members are retired and journals are damaged too. No epoch ever has two masters, and no committed
-entry changes. In the end every job has three whole copies, on the members that it names.
+Members are retired, journals are damaged and records vanish too. No epoch ever has two masters, and
+no committed entry changes. In the end every job has three whole copies, on the members it names.
 """
 
 from collections import Counter
@@ -23,7 +23,7 @@ from rackbank.scheduling.jobs.messages import JobSpec
 from tests.failures.retiring_schedules import RetiringSchedule
 from tests.failures.schedules import main
 from tests.scheduling.cluster import JOBS_ON, G, JobCluster, command, need
-from tests.scheduling.retiring import journals_of
+from tests.scheduling.retiring import OPERATOR, journals_of
 
 FINISHING_S = 600
 
@@ -69,7 +69,7 @@ class JobSchedule(RetiringSchedule):
     def faults(self):
         jobs = [self.submit] * 5 + [self.kill_master] * 3 + [self.crash, self.watch] * 2
         data = [self.stall, self.corrupt, self.damage, self.damage, self.cut_while_down]
-        return [*super().faults(), *jobs, *data, self.cancel]
+        return [*super().faults(), *jobs, *data, self.cancel, self.lose_record, self.lose_record]
 
     def run(self):
         for _ in range(2):
@@ -133,6 +133,24 @@ class JobSchedule(RetiringSchedule):
             self._members.kill(name)
             self._members.start(name)
         return f"{job} on {name} at {at}"
+
+    def lose_record(self, via):
+        """Removes one record under its agent, and may then retire another of the job's replicas."""
+        cluster, rng = self.cluster, self._rng
+        job = rng.choice(sorted(self.jobs) or [None])
+        if self._wipes >= self.wipes_max or len(names := self._whole_copies(job)) < 3:
+            return None
+        self._wipes += 1  # The agent may restart before it notices, and so lose its vote.
+        name, other = rng.sample(names, 2)
+        self._damaged.add((name, job))
+        del cluster.scheduler_hosts[name].disk.records[job]
+        if rng.random() < 0.3:
+            return f"{job} on {name}"
+        self._members.stop(other)
+        review = local_requests.ReviewMembers((other,), forget=True)
+        cluster.schedulers.request(via, review, lambda reply: None, OPERATOR)
+        cluster.sleep(8)
+        return f"{job} on {name}, and {other} is forgotten"
 
     def cut_while_down(self, _):
         """Leaves a job with one copy that lags, one that is cut, and a whole one that is down."""
@@ -280,11 +298,12 @@ class JobSchedule(RetiringSchedule):
             self.cluster.seconds_until(lambda job=job: len(self._whole_copies(job)) == 3)
 
     def _read_damaged(self, job):
-        """A garbled byte is found only when it is read."""
+        """A garbled byte, or a missing record, is found only when it is read."""
         for name in (name for name, damaged in self._damaged if damaged == job):
             scheduler = self.cluster.scheduler_hosts[name].scheduler
             if replica := scheduler.job_server._replica(job):
                 scheduler._rpc.start(replica._exclusively(replica._verify()))
+                scheduler._rpc.start(replica.read_spec())
 
 
 if __name__ == "__main__":

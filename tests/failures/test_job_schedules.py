@@ -14,7 +14,7 @@ def test_jobs_finish_with_one_result_for_each_task_through_random_faults(seed):
 
 
 def test_a_damaged_replica_votes_while_a_new_one_has_no_copy_yet():
-    JobSchedule(52).without("split_a_pair", "cut_while_down").run()
+    JobSchedule(52).without("split_a_pair", "cut_while_down", "lose_record").run()
 
 
 def forgetting_what_is_taken(rebucket):

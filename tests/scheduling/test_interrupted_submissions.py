@@ -3,6 +3,7 @@
 import pytest
 
 from rackbank.scheduling import local_requests
+from rackbank.scheduling.jobs import directory, server
 from rackbank.scheduling.jobs.messages import JobSpec
 from rackbank.sims.jobs.schedulers import USER
 from tests.scheduling.cluster import JobCluster, command, need
@@ -39,6 +40,35 @@ def test_copies_stay_while_a_replica_that_may_have_begun_is_away(interrupted):
     assert len(stored(interrupted)) == 3
     interrupted.members.start(away)
     interrupted.seconds_until(lambda: not stored(interrupted), limit=70)
+
+
+@pytest.mark.parametrize("silent", [1, 2])
+def test_copies_go_though_some_replicas_never_answer(interrupted, monkeypatch, silent):
+    monkeypatch.setattr(server, "UNCONFIRMED_HEARTBEATS", 6)
+    monkeypatch.setattr(server, "REPLICA_TIMEOUT_HEARTBEATS", 20)
+    for name in sorted(stored(interrupted), key=interrupted.running().__contains__)[:silent]:
+        interrupted.members.kill(name)
+    interrupted.seconds_until(lambda: stored(interrupted).keys().isdisjoint(interrupted.running()))
+    assert 20 < interrupted.now < 40
+
+
+def test_a_copy_that_missed_the_start_stays_while_the_others_are_away(monkeypatch):
+    monkeypatch.setattr(server, "UNCONFIRMED_HEARTBEATS", 6)
+    monkeypatch.setattr(server, "REPLICA_TIMEOUT_HEARTBEATS", 10)
+    cluster = JobCluster(racks(1, 3), cpus=2)
+    root = cluster.manager("/")
+    master, other = (name for name in cluster.hosts if name != root)
+    addresses = {name: cluster.hosts[name].address for name in (master, other, root)}
+    with monkeypatch.context() as deaf:
+        deaf.setattr(cluster.scheduler_hosts[root].scheduler.job_server, "on_message", lambda *_: 0)
+        deaf.setattr(directory, "spread_replicas", lambda *_: addresses)
+        job = cluster.submit(need(), seconds=5)
+        cluster.members.kill(master)
+        cluster.members.kill(other)
+        cluster.sleep(1)
+    cluster.sleep(20)
+    cluster.members.start(other)
+    assert cluster.finish(job)["succeeded"] == 1
 
 
 def test_a_round_that_failed_is_erased_at_once():

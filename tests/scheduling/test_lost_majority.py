@@ -3,9 +3,10 @@
 import pytest
 
 from rackbank.hierarchy.wire.local import GetEvents
+from rackbank.scheduling.local_requests import CancelJob, FollowJob, ListJobs
 from tests.scheduling.cluster import JobCluster, need
 from tests.scheduling.retiring import forget, forget_each_other, journals_of, review
-from tests.scheduling.test_retiring import holders, masters, printed
+from tests.scheduling.test_retiring import has_three_copies, holders, masters, printed
 from tests.simulated import racks
 
 
@@ -137,13 +138,16 @@ def test_when_every_journal_is_cut_the_job_goes_on_from_the_longest(nodes):
     assert journals_of(cluster, job)[name].startswith(data[: len(data) // 2])
 
 
-@pytest.mark.parametrize("while_down", [True, False])
-def test_an_only_replica_whose_journal_is_emptied_is_not_taken_for_unconfirmed(while_down):
+@pytest.mark.parametrize("when", ["running", "down", "down, as release 0.5"])
+def test_an_only_replica_whose_journal_is_emptied_is_not_taken_for_unconfirmed(when):
     cluster = JobCluster(racks(1, 1), cpus=2)
     job = cluster.submit(need(), 10, 2)
     cluster.sleep(3)
-    cluster.members.start("r1n1")
-    if while_down:
+    if "0.5" in when:
+        cluster.scheduler_hosts["r1n1"].disk._written.clear()
+    else:
+        cluster.members.start("r1n1")
+    if when != "running":
         cut(cluster, "r1n1", job, 0)
     else:
         cluster.scheduler_hosts["r1n1"].disk.journals[job].clear()
@@ -161,3 +165,86 @@ def test_a_follower_that_missed_an_election_and_lost_its_record_is_given_another
     del cluster.scheduler_hosts[damaged].disk.records[job]
     cluster.heal()
     cluster.seconds_until(lambda: damaged in journals_of(cluster, job), 30)
+
+
+def lose_record(cluster, name, job):
+    del cluster.scheduler_hosts[name].disk.records[job]
+
+
+@pytest.mark.parametrize(("damaged", "gone"), [(1, 2), (0, 2), (1, 0)])
+@pytest.mark.parametrize("with_journal", [False, True])
+def test_a_record_vanishes_and_then_another_replica_is_forgotten(damaged, gone, with_journal):
+    cluster = JobCluster(racks(1, 5), cpus=2)
+    job = cluster.submit(need(), 30, 8)
+    cluster.sleep(2)
+    names = holders(cluster, job)
+    lose_record(cluster, names[damaged], job)
+    if with_journal:
+        del cluster.scheduler_hosts[names[damaged]].disk.journals[job]
+    cluster.members.stop(names[gone])
+    assert not forget(cluster, names[gone])["stranded"]
+    assert cluster.finish(job)["succeeded"] == 30
+    cluster.seconds_until(lambda: has_three_copies(cluster, job), 10)
+
+
+def test_a_record_that_is_written_again_has_the_vote_and_the_journal():
+    cluster = JobCluster(racks(1, 3), cpus=2)
+    job = cluster.submit(need())
+    master, *others = holders(cluster, job)
+    before = journals_of(cluster, job)[master]
+    lose_record(cluster, others[0], job)
+    cluster.members.kill(master)
+    cluster.seconds_until(lambda: masters(cluster, job), 30)
+    restored, sound = (cluster.scheduler_hosts[name].disk.records[job] for name in others)
+    assert (restored.job.spec, restored.promised) == (sound.job.spec, sound.promised)
+    assert journals_of(cluster, job)[others[0]].startswith(before)
+
+
+@pytest.mark.parametrize("lost", [[0], [1], [0, 1]])
+@pytest.mark.parametrize("is_finished", [False, True])
+def test_a_record_that_is_missed_as_its_job_ends_or_later_is_made_again(lost, is_finished):
+    cluster = JobCluster(racks(1, 4), cpus=2)
+    job = cluster.submit(need(), seconds=3)
+    cluster.sleep(5 if is_finished else 1)
+    names = holders(cluster, job)
+    for index in lost:
+        lose_record(cluster, names[index], job)
+    cluster.sleep(4)
+    for name in names:
+        replica = cluster.scheduler_hosts[name].scheduler.job_server.finished[job]
+        assert is_finished or name in journals_of(cluster, job)
+        cluster.scheduler_hosts[name].scheduler._rpc.start(replica.read_spec())
+    assert cluster.request(FollowJob(job, detail="command"))["spec"]
+    cluster.seconds_until(lambda: has_three_copies(cluster, job), 5)
+
+
+def test_a_replica_that_missed_the_end_and_lost_its_record_is_not_taken_to_lack_room():
+    cluster = JobCluster(racks(1, 3), cpus=2)
+    job = cluster.submit(need(), seconds=3)
+    cluster.sleep(1)
+    server = cluster.scheduler_hosts[name := holders(cluster, job)[1]].scheduler.job_server
+    server.unfinished[job].on_append = lambda _: None
+    lose_record(cluster, name, job)
+    server._copier.on_order, copy = lambda _: None, server._copier.on_order
+    cluster.finish(job)
+    server._rpc.start(server.unfinished[job].read_spec())
+    cluster.seconds_until(lambda: job not in server.unfinished, 5)
+    server._copier.on_order = copy
+    cluster.seconds_until(lambda: has_three_copies(cluster, job), 20)
+
+
+def test_a_job_whose_only_whole_journal_is_gone_says_so_and_what_to_do():
+    cluster = JobCluster(racks(1, 5), cpus=2)
+    job = cluster.submit(need(), 60, 2)
+    whole, damaged, lagging = holders(cluster, job)
+    cluster.members.kill(lagging)
+    cluster.sleep(8)
+    cluster.members.kill(whole)
+    cut(cluster, damaged, job)
+    cluster.members.start(lagging)
+    cluster.sleep(15)
+    for shown in (cluster.job(job), *cluster.request(ListJobs(9))["jobs"]):
+        assert f"waits for {whole}, as its copy on {damaged} is damaged" in shown["reason"]
+        assert f"`rackbank cancel {job}`, and then `rackbank retry {job}`" in shown["reason"]
+    assert cluster.request(CancelJob(job))["state"] == "cancelled"
+    assert cluster.request(FollowJob(job, detail="spec"))["spec"]

@@ -158,6 +158,23 @@ def test_a_node_can_be_asked_for_as_soon_as_status_shows_it(newcomer, phase_s):
     cluster.seconds_until(lambda: cluster.nodes_of(job) == [newcomer], limit=2)
 
 
+@pytest.mark.parametrize("via", ["r1n1", "r2n3"])
+@pytest.mark.parametrize("phase_s", [0.0, 0.2, 0.4])
+def test_a_node_that_joins_through_a_neighbour_can_be_asked_for_at_once(via, phase_s):
+    cluster = JobCluster(racks(2, 3), start=False)
+    for name in sorted({*cluster.hosts} - {"r2n3"}):
+        cluster.members.start(name)
+    cluster.sleep(6 + phase_s)
+    root = cluster.scheduler_hosts[cluster.manager("/")].scheduler
+    root.allocator._warm_up._is_quiet = lambda: True  # As if no Join had reached the root.
+    cluster.members.start("r2n3")
+    cluster.seconds_until(lambda: cluster.members.agents["r2n3"].member.root)
+    cluster.via = via
+    cluster.sleep(0.001 if via == "r2n3" else 0.03)
+    job = cluster.submit(need(places=("r2n3",), strict=True))
+    cluster.seconds_until(lambda: cluster.nodes_of(job) == ["r2n3"], limit=2)
+
+
 def test_a_member_that_keeps_joining_puts_a_refusal_off_only_for_a_while():
     cluster = JobCluster(racks(2, 2))
     for turn in range(60):

@@ -7,6 +7,8 @@ import pytest
 from rackbank.scheduling import limits, links, local_requests
 from rackbank.scheduling.jobs import directory, parking, reporting, server
 from rackbank.scheduling.jobs.directory import JobDirectory
+from rackbank.scheduling.leases import messages
+from rackbank.scheduling.leases.messages import HeartbeatResponse
 from tests.scheduling.cluster import G, JobCluster, M, need
 from tests.scheduling.retiring import retire
 from tests.simulated import racks
@@ -228,3 +230,17 @@ def test_a_job_too_large_to_decode_between_periods_is_stored_and_run(monkeypatch
     monkeypatch.setattr(links, "LARGE_REQUEST_BYTES", 100)
     cluster = JobCluster(racks(1, 3))
     assert cluster.finish(cluster.submit(need(), seconds=1))["state"] == "succeeded"
+
+
+def test_a_root_of_release_0_5_is_sent_each_members_jobs_in_one_message(monkeypatch):
+    monkeypatch.setattr(reporting, "SUMMARIES_PER_MESSAGE", 2)
+    cluster, filler, jobs = queued(1)
+    syncs, on_sync = [], directory.JobDirectory.on_sync
+    monkeypatch.setattr(
+        directory.JobDirectory, "on_sync", lambda *both: (syncs.append(both[1]), on_sync(*both))
+    )
+    monkeypatch.setattr(messages, "HeartbeatResponse", lambda *new: HeartbeatResponse(*new[:3]))
+    cluster.members.start("r1n1")
+    cluster.seconds_until(lambda: any(sync.whole for sync in syncs))
+    wholes = [{each.id for each in sync.summaries} for sync in syncs if sync.whole]
+    assert wholes == [{filler, *jobs}]

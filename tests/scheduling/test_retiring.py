@@ -14,6 +14,7 @@ from rackbank.scheduling.jobs.directory import JobDirectory
 from rackbank.scheduling.jobs.finished import KeptJob, least_missed
 from rackbank.scheduling.jobs.messages import JobProgress, JobSync
 from rackbank.scheduling.jobs.replica import JobReplica
+from rackbank.scheduling.jobs.reporting import summarize
 from rackbank.sims.jobs.schedulers import USER
 from tests.scheduling.cluster import JOBS_ON, JobCluster, Refused, need
 from tests.scheduling.retiring import (
@@ -314,7 +315,7 @@ def test_draining_moves_a_job_that_its_other_replicas_dropped(cluster):
     last, *others = holders(cluster, job := finished_job(cluster))
     for name in others:
         server = cluster.scheduler_hosts[name].scheduler.job_server
-        server._erase(server.finished[job])
+        server._erase(server.finished[job], has_room=False)
     cluster.sleep(3)
     retire(cluster, last)
     assert printed(cluster, job) == [*range(5)]
@@ -326,7 +327,7 @@ def test_a_replaced_replica_of_release_0_5_cant_list_a_running_job_as_failed(clu
     retire(cluster, old := holders(cluster, job)[1])
     cluster.sleep(3)
     running = cluster.scheduler_hosts[master := masters(cluster, job)[0]]
-    running = running.scheduler.job_server.unfinished[job].summary()
+    running = summarize(running.scheduler.job_server.unfinished[job])
     failed = replace(running, copy=None, progress=JobProgress("failed"))
     syncs = [JobSync(master, 1, (running,)), JobSync(old, 1, (failed,))]
     directory = JobDirectory(SimpleNamespace(now=0.0), None, None)
