@@ -47,7 +47,8 @@ _ToPart = ToAllocator | ToNode | ToStager | ToOwner | ToJobServer | ToVmServer
 LinkMessage = _ToPart | leases.HeartbeatResponse | RpcRequest | RpcResponse
 
 _LookUp = jobs.FindJobs | vms.FindVms | staging.FindFileSource | jobs.ReviewReplicas
-RootRequest = jobs.AdmissionRequest | jobs.RequestElection | vms.RegisterVm | _LookUp
+_FromReplica = jobs.RequestElection | leases.JudgeFailure
+RootRequest = jobs.AdmissionRequest | vms.RegisterVm | _FromReplica | _LookUp
 _FromJobFrontend = jobs.StoreJob | jobs.ConfirmJob | jobs.WatchJob | jobs.AbortJob
 JobServerRequest = _FromJobFrontend | jobs.RequestVote | orders.FetchJob | orders.FetchRecord
 StagerRequest = staging.CheckAccess | staging.FetchFile | staging.UploadOutput
@@ -56,7 +57,8 @@ _ToVmHost = vms.PrepareInstance | vms.DeleteVmFiles | vms.ReadConsoleLog
 VmServerRequest = _ToVmReplica | _ToVmHost | vms.ReceiveMigration | vms.CommitHandover
 PeerRequest = RootRequest | JobServerRequest | StagerRequest | VmServerRequest
 
-_RootReply = jobs.AdmissionReply | jobs.ElectionPermit | jobs.JobsFound | vms.VmsFound
+_ToReplica = jobs.ElectionPermit | leases.FailureVerdict
+_RootReply = jobs.AdmissionReply | jobs.JobsFound | vms.VmsFound | _ToReplica
 _JobReply = jobs.VoteReply | jobs.JobStatus | jobs.NotFound | orders.JobChunk | jobs.ReplicaReview
 _StagingReply = staging.FileSources | staging.AccessGranted | staging.FileInfo
 _VmReply = vms.VmRegistered | vms.VmVote | vms.VmResult | vms.ConsoleChunk | vms.InstanceFailed

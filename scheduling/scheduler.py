@@ -201,7 +201,7 @@ class Scheduler:
         elif isinstance(message, ThrottleUplink):
             self.stager.throttle.slow_off_rack(message.seconds)
         elif isinstance(message, HeartbeatResponse):
-            self.lease_table.set_interval(message.interval_s)
+            self.lease_table.on_response(message)
             if message.resync_jobs:
                 self.job_server.send_full_sync(in_pieces=message.takes_pieces)
             if message.resync_vms:

@@ -75,9 +75,10 @@ class Allocator:
         self._departures = departures = Departures(clock, member, pool)
         self._repair = JobRepair(clock, outbox, departures, self._jobs)
         self._vms = VmDirectory(clock, outbox, rng, departures)
-        directories = self.placer.catalog, self._jobs, self._vms, self._repair, departures
+        directories = self.placer.catalog, self._jobs, self._vms
+        parts = *directories, self._repair, departures, self._bad_nodes
         self.handlers = RootHandlers(
-            clock, member, self.permissions, pool, requests, self._warm_up, *directories
+            clock, member, self.permissions, pool, requests, self._warm_up, *parts
         )
         self._next_pass_at, self.wake_at = -math.inf, math.inf
 
@@ -239,12 +240,16 @@ class Allocator:
                 self._tracker.resize(request, entry, size)
 
     def _on_heartbeat(self, address: str, heartbeat: leases.NodeHeartbeat) -> None:
+        if (name := heartbeat.member.name) not in self.pool.nodes:
+            self._bad_nodes.inherit(name, heartbeat.failed_programs)
         self._tracker.on_heartbeat(heartbeat)
         interval_s = max(self.clock.heartbeat_s, len(self.pool.nodes) // HEARTBEATS_PER_S_MAX)
-        resync_jobs = self._jobs.sync.serial_of(heartbeat.member.name) != heartbeat.job_sync_serial
-        resync_vms = self._vms.sync.serial_of(heartbeat.member.name) != heartbeat.vm_sync_serial
-        if resync_jobs or resync_vms or interval_s != heartbeat.interval_s:
-            response = leases.HeartbeatResponse(interval_s, resync_jobs, resync_vms, True)
+        resync_jobs = self._jobs.sync.serial_of(name) != heartbeat.job_sync_serial
+        resync_vms = self._vms.sync.serial_of(name) != heartbeat.vm_sync_serial
+        failed = self._bad_nodes.failed_on(name)
+        has_changed = interval_s != heartbeat.interval_s or failed != heartbeat.failed_programs
+        if resync_jobs or resync_vms or has_changed:
+            response = leases.HeartbeatResponse(interval_s, resync_jobs, resync_vms, True, failed)
             self.outbox.send(address, response)
 
     def _on_request(self, address: str, message: leases.AllocateRequest) -> None:

@@ -12,6 +12,7 @@ from rackbank.common.errors import BadInput, RackbankError, listed, quoted, sugg
 from rackbank.common.rpc import HandlerTable, error_reply
 from rackbank.policy.classes import Policy
 from rackbank.scheduling.access import AccessControl
+from rackbank.scheduling.allocator.bad_nodes import BadNodeList
 from rackbank.scheduling.allocator.drf import lowest_max
 from rackbank.scheduling.allocator.holders import list_sessions
 from rackbank.scheduling.allocator.pool import NodePool
@@ -23,7 +24,7 @@ from rackbank.scheduling.jobs import messages as jobs
 from rackbank.scheduling.jobs.directory import JobDirectory
 from rackbank.scheduling.jobs.messages import AdmissionRequest, RetryLater
 from rackbank.scheduling.jobs.repair import JobRepair
-from rackbank.scheduling.leases.messages import NodeHeartbeat, ResourceRequest
+from rackbank.scheduling.leases.messages import JudgeFailure, NodeHeartbeat, ResourceRequest
 from rackbank.scheduling.limits import LEASES_PER_NODE_MAX, REPLICAS
 from rackbank.scheduling.links import PeerReply, RootRequest
 from rackbank.scheduling.resources import MEMORY_MIN, Resources, format_bytes, format_cpus, total_of
@@ -191,6 +192,7 @@ class RootHandlers:
     vm_directory: VmDirectory
     job_repair: JobRepair
     departures: Departures
+    bad_nodes: BadNodeList
 
     def answer(self, request: RootRequest) -> PeerReply:
         reply: PeerReply = _HANDLERS.call(request, self)
@@ -223,6 +225,10 @@ class RootHandlers:
             sessions = list_sessions(requests, request, self.clock.now, self.clock.wall_s)
             return replace(directory.find(request), sessions=sessions)
         return RetryLater()
+
+    def judge_failure(self, failure: JudgeFailure) -> PeerReply:
+        request = self.requests.get(failure.owner) if self.warm_up.is_warm() else None
+        return self.bad_nodes.judge(request, failure) if request else RetryLater()
 
     def find_file_source(self, request: FindFileSource) -> PeerReply:
         return self.catalog.find_sources(request) if self.warm_up.is_warm() else RetryLater()
@@ -271,6 +277,7 @@ _HANDLERS = HandlerTable[PeerReply](
         AdmissionRequest: RootHandlers.admit,
         jobs.RequestElection: lambda root, request: root.job_directory.permit_election(request),
         jobs.FindJobs: RootHandlers.find_jobs,
+        JudgeFailure: RootHandlers.judge_failure,
         FindFileSource: RootHandlers.find_file_source,
         jobs.ReviewReplicas: RootHandlers.review_replicas,
         vms.FindVms: RootHandlers.find_vms,

@@ -42,6 +42,8 @@ class LeaseRequest:
     """How many of the owner's leases each node has refused in a row."""
     bad_nodes: tuple[str, ...] = ()
     """The nodes on which other jobs like this one keep failing."""
+    failed_attempts: tuple[int, ...] = ()
+    """Those that the owner has asked to have judged, so that a repeat isn't counted again."""
     # What the next `AllocateResponse` will carry.
     unsent: list[messages.Lease] = field(default_factory=list)
     offers: dict[str, messages.Offer] = field(default_factory=dict)

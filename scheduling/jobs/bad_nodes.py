@@ -10,20 +10,23 @@ the other nodes give a verdict.
     run nothing yet                            wait for the result of a task that is sent to one
 
 A task that succeeds on the node, or an excused one that fails elsewhere too, shortens the streak.
-The root is told the verdicts, for the sake of later jobs (`allocator/bad_nodes.py`).
+The root compares jobs (`allocator/bad_nodes.py`). So it is told the verdicts, and it judges a job's
+first failures on a node, which are too few for a streak.
 """
 
 import math
 import re
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from rackbank.scheduling.environment import SchedulerClock
+from rackbank.common.rpc import Coroutine, ErrorReply
+from rackbank.scheduling.environment import MemberView, SchedulerClock
 from rackbank.scheduling.jobs.journal import describe_outcome
 from rackbank.scheduling.leases.client import OwnedLease
-from rackbank.scheduling.leases.messages import NodeResult
+from rackbank.scheduling.leases.messages import FailureVerdict, JudgeFailure, NodeResult
 from rackbank.scheduling.leases.task_queue import TaskEnded
+from rackbank.scheduling.rpc import ROOT_TIMEOUT_HEARTBEATS, Call, SchedulerRpc, Wait
 
 STREAK_MIN = 3
 CHANCE_MAX = 0.001
@@ -48,6 +51,11 @@ def program_of(argv: Sequence[bytes]) -> int:
     return 1 + zlib.crc32(b" ".join(words[: 2 if is_interpreted else 1]))
 
 
+def outlast_s(clock: SchedulerClock, failure_s: float) -> float:
+    """How long a task must have lasted to count as running well, given how long failures took."""
+    return max(OUTLAST_TIMES * failure_s, OUTLAST_HEARTBEATS * clock.heartbeat_s)
+
+
 @dataclass(slots=True, eq=False)
 class _NodeRecord:
     """How a job's tasks have fared on one node."""
@@ -65,14 +73,22 @@ class _NodeRecord:
     times_avoided: int = 0
 
 
+@dataclass(eq=False)
 class BadNodeDetector:
     """Judges the nodes of one job. Each failure that it withholds comes from `take_settled`."""
 
-    def __init__(self, clock: SchedulerClock, tasks: int) -> None:
-        self._can_judge = tasks >= STREAK_MIN
+    _clock: SchedulerClock
+    _member: MemberView
+    _rpc: SchedulerRpc
+    _on_verdict: Callable[[], None] | None
+    """Called when the root has judged a failure. With None, the root isn't asked."""
+
+    def __post_init__(self) -> None:
         self.results: list[NodeResult] = []
-        """What the root has yet to be told. A job too small to judge nodes tells each failure."""
-        self._clock, self._settled = clock, list[Attempt]()
+        """What the root has yet to be told."""
+        self.with_root: dict[int, Attempt] = {}
+        """The failures that the root is judging, by attempt."""
+        self._settled: list[Attempt] = []
         self._nodes: dict[str, _NodeRecord] = {}
         self._suspects: dict[str, _NodeRecord] = {}
         self._excused_from: dict[int, str] = {}
@@ -100,7 +116,7 @@ class BadNodeDetector:
             self._on_success(name, node, began_at)
             return False
         node.is_failing = True
-        if not (self._can_judge or has_failed_before):
+        if excused_from:
             self.results.append((name, "failed"))
         if self._is_job_at_fault:
             return False
@@ -114,7 +130,10 @@ class BadNodeDetector:
             self._suspects[name] = node
         if name in self._suspects:
             node.withheld.append((owned, ended))
-        return name in self._suspects
+        elif (on_verdict := self._on_verdict) and not (has_failed_before or node.succeeded):
+            self.with_root[ended.attempt] = owned, ended
+            self._rpc.start(self._ask_root(owned, ended), lambda _: on_verdict())
+        return name in self._suspects or ended.attempt in self.with_root
 
     def review(self, running: Iterable[tuple[str, float]]) -> None:
         """Gives the verdicts that are due. `running` has each running task's node and start."""
@@ -131,10 +150,14 @@ class BadNodeDetector:
 
     def take_settled(self, *, is_ending: bool) -> list[Attempt]:
         """The failures that have their verdict. In a job that is ending, all count."""
-        if is_ending and self._suspects:
+        if is_ending and (self._suspects or self.with_root):
             self.blame_job()
         settled, self._settled = self._settled, []
         return settled
+
+    def stop(self) -> None:
+        """Also breaks the reference cycle with the master, so that its memory is freed at once."""
+        self._on_verdict, self.with_root = None, {}
 
     def release_trial(self) -> None:
         """Excuses one failure, for a lease on another node that has no other task to run."""
@@ -150,10 +173,34 @@ class BadNodeDetector:
 
     def blame_job(self) -> None:
         self._is_job_at_fault, self.trial = True, ()
+        self._settled += self.with_root.values()
+        self.with_root = {}
         for name in list(self._suspects):
             self._clear(name)
         for node in self._nodes.values():
             self._end_streak(node)
+
+    def _ask_root(self, owned: OwnedLease, ended: TaskEnded) -> Coroutine[None]:
+        """The failure counts if no root answers, or if the root is of release 0.5."""
+        clock, name, verdict = self._clock, owned.lease.node, "pending"
+        question = JudgeFailure(owned.lease.owner, ended.attempt, name, ended.seconds)
+        deadline = clock.after(ROOT_TIMEOUT_HEARTBEATS)
+        while verdict == "pending" and ended.attempt in self.with_root and clock.now < deadline:
+            reply = yield Call(self._member.root, question, 1.0)
+            if isinstance(reply, FailureVerdict):
+                verdict, deadline = reply.verdict, clock.after(ROOT_TIMEOUT_HEARTBEATS)
+            elif isinstance(reply, ErrorReply):
+                break
+            if reply and verdict == "pending":
+                yield Wait(0.5)
+        if self.with_root.pop(ended.attempt, None) is None:
+            return
+        if verdict == "excused":
+            node = self._suspects[name] = self._nodes[name]
+            node.avoided_until = max(node.avoided_until, clock.after(AVOID_HEARTBEATS))
+            self._excuse(name, owned, ended)
+        else:
+            self._settled.append((owned, ended))
 
     def _on_success(self, name: str, node: _NodeRecord, began_at: float) -> None:
         if name not in self._suspects:
@@ -174,12 +221,12 @@ class BadNodeDetector:
 
     def _judge(self, name: str, node: _NodeRecord, oldest: dict[str, float]) -> None:
         clock = self._clock
-        outlast_s = max(OUTLAST_TIMES * node.longest_s, OUTLAST_HEARTBEATS * clock.heartbeat_s)
+        enough_s = outlast_s(clock, node.longest_s)
         ages = {each: clock.now - began_at for each, began_at in oldest.items()}
-        if ages.pop(name, math.inf) < outlast_s:
+        if ages.pop(name, math.inf) < enough_s:
             return  # The node's other tasks may yet succeed.
         others = {each: record for each, record in self._nodes.items() if each != name}
-        is_any_well = any(age >= outlast_s for age in ages.values()) or any(
+        is_any_well = any(age >= enough_s for age in ages.values()) or any(
             not (record.is_failing or each in self._suspects) for each, record in others.items()
         )
         failing = sum(each in self._suspects or each not in ages for each in others)

@@ -54,7 +54,8 @@ class JobMaster:
         """It has no command until the job has a lease, so that waiting takes little memory."""
         self._is_reading_command = self._has_command = False
         self._array = array = TaskArray(spec.tasks, spec.retries, spec.selected)
-        self._totals, self._bad_nodes = ResultTotals(), BadNodeDetector(clock, spec.task_count)
+        on_verdict = None if spec.max_failures else self._mark_all_dirty  # It must stop at once.
+        self._bad_nodes = BadNodeDetector(clock, self._member, self._rpc, on_verdict)
         self._program = program_of(whole.command.argv)
         is_placed = bool(spec.inputs or spec.resources.together)
         self._retries = RetryPlanner(clock, array, self._bad_nodes, is_placed)
@@ -72,7 +73,7 @@ class JobMaster:
             self._backlog = BacklogReporter(outbox, job, epoch, self._array, access)
         self._speculator = Speculator(clock, self._rule) if spec.command.is_watched else None
         self._gang = Gang(array) if spec.resources.together else None
-        self._received, self._output = dict[str, int](), OutputLimit()
+        self._received, self._output, self._totals = dict[str, int](), OutputLimit(), ResultTotals()
         self._mean_s: float | None = None
         self._is_cancelled = self._is_finishing = self._is_stopped = False
         self._is_open = self._is_final = False
@@ -109,6 +110,7 @@ class JobMaster:
     def stop(self) -> None:
         """Steps down, and leaves the leases for the next master."""
         self._is_stopped = True
+        self._bad_nodes.stop()
         self.replicator.stop()
         if self.lease_client:
             self.lease_client.abandon()
@@ -351,16 +353,12 @@ class JobMaster:
                 self._update_lease(client, owned, is_stopping)
         if gang and not client.leases:
             gang.is_regrouping = False
+        is_gang_served = gang and (client.leases or array.paused)
         if is_ending and not (self._busy or client.is_recovering):
             client.close()
             self.lease_client, self._is_finishing = None, True
             self.replicator.append(journal.JobFinished(), self._finalize)
-        elif (
-            is_ending
-            or client.is_recovering
-            or self._after
-            or (gang and (client.leases or array.paused))
-        ):
+        elif is_ending or client.is_recovering or self._after or is_gang_served:
             client.request_more(0)
         else:
             self._ask_for_leases(client)

@@ -43,6 +43,8 @@ class RetryPlanner:
             return f"it avoids {listed(nodes)}, where its tasks keep failing"
         if self.avoided:
             return f"it avoids {listed(self.avoided)} for a task that failed there"
+        if self._bad_nodes.with_root:
+            return "a task has failed, and waits to see whether other nodes run its program"
         return "it pauses before a retry" if self._array.paused else ""
 
     def pause_after(self, item: JournalItem | None, node: str) -> None:

@@ -35,6 +35,11 @@ Places = Annotated[tuple[Name | Location, ...], Field(max_length=limits.PLACES_M
 UnixId = Annotated[int, Field(ge=0, lt=2**32 - 1)]
 NodeResult = tuple[Name, Literal["succeeded", "failed", "bad"]]
 """How a task fared on a node, or "bad" if the job has found that the node fails what others run."""
+PROGRAMS_PER_NODE_MAX = 64
+FailedPrograms = Annotated[
+    tuple[tuple[UnixId, Count, Count], ...], Field(max_length=PROGRAMS_PER_NODE_MAX)
+]
+"""What a bad node fails: each a uid, a program's hash, and how often the node has been avoided."""
 LeaseSizes = Annotated[tuple[PositiveResources, ...], Field(max_length=limits.LEASES_PER_NODE_MAX)]
 
 
@@ -130,6 +135,8 @@ class NodeHeartbeat:
     price: Annotated[float, Field(ge=0, le=1)] = 0.0
     """How congested the node is, from 0 to 1. Placement avoids nodes with a high price."""
     vm_sync_serial: Count = 0
+    failed_programs: FailedPrograms = ()
+    """As the root last sent them. The node keeps them for the next root."""
 
 
 @serialized_as("Turnover")
@@ -144,7 +151,7 @@ class ShortHeartbeat:
 
 @message("Guidance", interval_s="pace_s", resync_jobs="relist", resync_vms="recount")
 class HeartbeatResponse:
-    """From the root to a member that must change its interval, or send all its records again."""
+    """From the root to a member that must change its heartbeats, or send all its records again."""
 
     interval_s: DurationS
     """How often to send a `NodeHeartbeat` when nothing changes."""
@@ -152,6 +159,7 @@ class HeartbeatResponse:
     resync_vms: bool = False
     takes_pieces: bool = False
     """Whether a whole sync may span messages. Release 0.5 takes the first for all of it."""
+    failed_programs: FailedPrograms = ()
 
 
 @message("Book")
@@ -211,6 +219,24 @@ class WithdrawRequest:
     owner: Id
     epoch: Count
     results: tuple[NodeResult, ...] = ()
+
+
+@message()
+class JudgeFailure:
+    """Asks the root whether an attempt's node is to blame for its failure. It may be repeated."""
+
+    owner: Id
+    attempt: Count
+    node: Name
+    seconds: float
+    """How long the attempt ran."""
+
+
+@message()
+class FailureVerdict:
+    """The reply to `JudgeFailure`."""
+
+    verdict: Literal["counted", "excused", "pending"]
 
 
 @dataclass(frozen=True, slots=True)

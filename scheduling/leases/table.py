@@ -49,6 +49,7 @@ class LeaseTable:
     def __post_init__(self) -> None:
         self.fault = ""
         """Why the node's health check fails, if it does."""
+        self._failed_programs: messages.FailedPrograms = ()
         self._entries: dict[str, _NodeLease] = {}
         self._answered: list[str] = []
         self._cpus = self.member.info.cpus
@@ -88,9 +89,10 @@ class LeaseTable:
         if has_changed or now - self._sent_at >= self._interval_s:
             self.outbox.defer(self.send_heartbeat)
 
-    def set_interval(self, interval_s: float) -> None:
-        if interval_s != self._interval_s:
-            self._interval_s = interval_s
+    def on_response(self, response: messages.HeartbeatResponse) -> None:
+        self._failed_programs = response.failed_programs
+        if response.interval_s != self._interval_s:
+            self._interval_s = response.interval_s
             self.outbox.defer(self.send_heartbeat)
 
     def on_health(self, fault: str) -> None:
@@ -143,6 +145,7 @@ class LeaseTable:
             self._closed_reason(),
             round(self.stager.throttle.prices.highest, 2),
             self.vm_sync.serial,
+            self._failed_programs,
         )
         self._answered, self._sent_at = [], self.clock.now
         self._sent = self.member.root or "", heartbeat.closed_reason

@@ -144,6 +144,63 @@ def test_jobs_of_one_task_learn_of_a_bad_node_from_each_other(seed, slots, retri
     assert failures(cluster, jobs) <= (0 if retries else 3)
 
 
+def submit_at_once(cluster, count, **fields):
+    spec, replies = JobSpec("one", need(), command(1), **fields), []
+    for _ in range(count):
+        request = local_requests.SubmitJob(spec)
+        cluster.schedulers.request(cluster.running()[-1], request, replies.append)
+    cluster.seconds_until(lambda: len(replies) == count)
+    return [reply.data["id"] for reply in replies]
+
+
+def with_first_node_bad(slots, failing_s, working_s):
+    """Leases are packed, so the node that gets the first task gets the most."""
+
+    def behaviour(node, _task, rng):
+        is_bad = node == cluster.starts[0].node
+        return (failing_s if is_bad else working_s) * rng.uniform(0.5, 1.5), int(is_bad)
+
+    return (cluster := cluster_with(behaviour, slots=slots))
+
+
+@pytest.mark.parametrize(
+    ("slots", "failing_s", "working_s", "tasks", "retries"),
+    [
+        (8, 0.001, 1, 1, 0),
+        (32, 1.5, 0.5, 1, 0),
+        (32, 1.5, 0.5, 1, 1),
+        (128, 0.001, 15, 1, 0),
+        (32, 0.5, 2, 2, 0),
+        (128, 0.5, 2, 4, 0),
+    ],
+)
+def test_a_wave_of_small_jobs_survives_a_bad_node(slots, failing_s, working_s, tasks, retries):
+    cluster = with_first_node_bad(slots, failing_s, working_s)
+    jobs = submit_at_once(cluster, 100 // tasks, tasks=tasks, retries=retries)
+    assert failures(cluster, jobs) <= (0 if retries else 3)
+
+
+@pytest.mark.parametrize(("slots", "failing_s"), [(4, 1), (32, 0.01)])
+def test_a_wave_of_jobs_that_fail_everywhere_ends_promptly(slots, failing_s):
+    cluster = cluster_with(lambda _, __, rng: (failing_s * rng.uniform(0.5, 1.5), 1), slots=slots)
+    began = cluster.now
+    assert failures(cluster, submit_at_once(cluster, 20)) == 20
+    assert len(cluster.starts) <= 21
+    assert cluster.now - began < 5
+
+
+def test_a_new_root_avoids_the_node_that_the_last_one_found_bad():
+    cluster = cluster_with(lambda node, *_: (0.01, 1) if node == bad else (1, 0), slots=2)
+    bad = cluster.seatless()[0]
+    assert failures(cluster, submit_at_once(cluster, 10)) == 2
+    cluster.sleep(2)
+    cluster.members.kill(cluster.manager("/"))
+    cluster.sleep(5)
+    began = cluster.now
+    assert not failures(cluster, submit_at_once(cluster, 10))
+    assert not [start for start in cluster.starts if start.node == bad and start.at > began]
+
+
 def test_what_one_job_found_spares_later_ones_until_the_node_is_tried_again():
     cluster = cluster_with(lambda node, *_: (0.01, 1) if node == bad else (2, 0))
     bad = "r1n2"
