@@ -6,7 +6,8 @@ the truth, and two ledgers merge by taking the larger of each amount: no usage c
 often and in whatever order copies arrive.
 
 In a partition two roots book at once, and their usage must be added. So an account also says how
-much of its decayed usage each of the latest roots booked, as a grow-only counter does.
+much of its decayed usage each of the latest roots booked, as a grow-only counter does. It says the
+same of what was drawn from its token bucket since that was last full.
 """
 
 import itertools
@@ -30,7 +31,7 @@ ROOTS_MAX = 4
 
 AccountRow = tuple[float, ...]
 """An account's fields, with its age in place of `at`, since members share no clock. After the first
-eight come the keys and values of `by_root`, in turn."""
+eight come the keys and values of `by_root`, in turn; then two zeros and `drawn_by_root`, if any."""
 
 
 @dataclass(slots=True)
@@ -52,6 +53,8 @@ class UsageAccount:
     """The overrun beyond the bucket, in the same unit."""
     by_root: dict[float, float] = field(default_factory=dict)
     """The part of `used` that each root booked. The dictionary is replaced, never changed."""
+    drawn_by_root: dict[float, float] = field(default_factory=dict)
+    """Likewise, the usage since the bucket was last full, in seconds at the `max`."""
 
     def run(self, seconds: float, cpus: float, exempt: float = 0.0, root: int = 0) -> None:
         """Advances by a time in which the class used `cpus`, of which `exempt` make no debt.
@@ -77,6 +80,14 @@ class UsageAccount:
             self.spent_s = max(0.0, self.spent_s + min(0.0, change_s + self.debt_s))
         exempt_s = exempt / self.cap * seconds if self.cap else 0.0
         self.debt_s = clamp(self.debt_s + change_s - exempt_s, 0.0, DEBT_S_MAX)
+        if not self.spent_s:
+            self.drawn_by_root = {}
+
+    def note_drawn(self, root: int, cpu_s: float) -> None:
+        """Records that a root has booked usage against the bucket, unless that is still full."""
+        if root and self.spent_s and self.cap:
+            drawn_s = self.drawn_by_root.get(root, 0.0) + cpu_s / self.cap
+            self.drawn_by_root = _latest(self.drawn_by_root | {root: drawn_s})
 
     def catch_up(self, now: float, cpus: float = 0.0) -> None:
         """Advances over a time that nobody measured, after which the class is using `cpus`."""
@@ -95,12 +106,19 @@ class UsageAccount:
 
     def merge(self, other: "UsageAccount") -> None:
         """Takes in another copy of the account, as of the same time."""
-        ours, theirs = self.by_root, other.by_root
-        both = _latest({key: max(ours.get(key, 0), theirs.get(key, 0)) for key in ours | theirs})
+        both = _union(self.by_root, other.by_root)
         # What no root's part covers, such as usage from history, may be the other copy's parts.
         rest = min(e.used - sum(e.by_root.get(key, 0.0) for key in both) for e in (self, other))
         self.used, self.by_root = max(self.used, other.used, rest + sum(both.values())), both
-        self.spent_s, self.debt_s = max(self.spent_s, other.spent_s), max(self.debt_s, other.debt_s)
+        # Each copy lacks what only the other saw drawn. Adding that is right for the bucket that
+        # has been in use for longer. The other may have refilled meanwhile, so take the lesser.
+        drawn = _union(self.drawn_by_root, other.drawn_by_root)
+        added_s = min(
+            each.spent_s + sum(drawn[key] - each.drawn_by_root.get(key, 0.0) for key in drawn)
+            for each in (self, other)
+        )
+        self.spent_s = max(self.spent_s, other.spent_s, min(added_s, self.max_over))
+        self.debt_s, self.drawn_by_root = max(self.debt_s, other.debt_s), drawn
 
     def is_empty(self, now: float) -> bool:
         """Whether nothing is left in the account that is worth keeping."""
@@ -111,6 +129,10 @@ class UsageAccount:
 
 def _latest(parts: dict[float, float]) -> dict[float, float]:
     return parts if len(parts) <= ROOTS_MAX else dict(sorted(parts.items())[-ROOTS_MAX:])
+
+
+def _union(ours: dict[float, float], theirs: dict[float, float]) -> dict[float, float]:
+    return _latest({key: max(ours.get(key, 0), theirs.get(key, 0)) for key in ours | theirs})
 
 
 class PastUseLedger:
@@ -141,7 +163,8 @@ class PastUseLedger:
             each = self.accounts[name]
             settings = each.half_life, each.cap, each.max_over
             amounts = max(0.0, each.used), each.spent_s, each.debt_s
-            parts = itertools.chain.from_iterable(each.by_root.items())
+            drawn = [(0.0, 0.0), *each.drawn_by_root.items()] if each.drawn_by_root else []
+            parts = itertools.chain(*each.by_root.items(), *drawn)
             rows[name] = max(0.0, now - each.at), each.cpus, *settings, *amounts, *parts
         return rows
 
@@ -153,9 +176,11 @@ class PastUseLedger:
         """
         for name, row in rows.items():
             age_s, cpus, half_life, cap, max_over, used, spent_s, debt_s, *parts = row
-            by_root = dict(zip(parts[::2], parts[1::2], strict=False))
+            pairs = zip(parts[::2], parts[1::2], strict=False)
+            by_root = dict(itertools.takewhile(lambda pair: pair[0], pairs))
             settings = half_life, cap, max_over
-            newer = UsageAccount(now - age_s, cpus, *settings, used, spent_s, debt_s, by_root)
+            amounts = used, spent_s, debt_s
+            newer = UsageAccount(now - age_s, cpus, *settings, *amounts, by_root, dict(pairs))
             if older := self.accounts.get(name):
                 if older.at > newer.at:
                     older, newer = newer, older

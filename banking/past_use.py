@@ -91,7 +91,10 @@ class PastUse:
                 account.cap, account.max_over = cap, each.max_over or 0.0
                 used_before, spent_s = _used(account, now), account.spent_s
                 account.catch_up(now - seconds, cpus[name])
-                account.run(max(0.0, now - account.at), cpus[name], free[name], self.ledger.root)
+                booked_s = max(0.0, now - account.at)
+                account.run(booked_s, cpus[name], free[name], self.ledger.root)
+                if each.max and not each.max.relative:  # A partition divides a `max` in percent.
+                    account.note_drawn(self.ledger.root, cpus[name] * booked_s)
                 account.cpus = cpus[name]
                 if name in at_max:
                     account.spent_s = max(account.spent_s, spent_s)

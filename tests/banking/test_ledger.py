@@ -66,6 +66,36 @@ def test_what_roots_book_at_once_is_added_and_nothing_counts_twice(seed):
     assert len(sides[0].ledger.accounts["ana"].by_root) == ledger.ROOTS_MAX
 
 
+@pytest.mark.parametrize(
+    ("limit", "steps", "spent_s"),
+    [
+        ("2", [(10, 4, 6)], 10 + 40),
+        ("2", [(10, 4, 1)], 10 + 15),
+        ("2", [(100, 4, 6)], 100),
+        ("2", [(10, 4, 4), (500, 0.5, 0.5)], 0),
+        ("2", [(500, 0.5, 0.5), (10, 4, 4)], 30),
+        ("2", [(10, 4, 0), (200, 0, 0), (10, 0, 6)], 20),
+        ('"12.5%"', [(10, 4, 4)], 10 + 10),
+    ],
+)
+def test_buckets_merge_as_if_one_root_had_seen_both_sides(limit, steps, spent_s):
+    """Each step has its seconds, and the CPUs used on either side."""
+    policy = parse_policy(f"classes.ana = {{ max = {limit}, max_over = 100 }}", "test")
+    sides, now = [PastUse(), PastUse()], 10
+    sides[0].ledger.root, sides[1].ledger.root = 1, 2
+    book(sides[0], 10, policy, ana=4)
+    sides[1].ledger.merge(sides[0].ledger.rows(now), now)
+    for seconds, *cpus in steps:
+        now += seconds
+        for side, used in zip(sides, cpus, strict=True):
+            side.book(policy, 16, {"ana": used}, seconds, now=now)
+    for rows in 2 * [side.ledger.rows(now) for side in sides]:
+        for side in sides:
+            side.ledger.merge(rows, now)
+    merged = [side.ledger.accounts["ana"].as_of(now).spent_s for side in sides]
+    assert merged == approx([spent_s] * 2)
+
+
 def test_usage_from_history_is_not_added_to_what_roots_booked():
     past, later = PastUse(), PastUseLedger()
     past.ledger.root = 1

@@ -192,6 +192,17 @@ def test_what_a_class_used_on_both_sides_of_partitions_is_added_once(side):
     assert 0.95 < used(cluster, "ana") / cluster.world.used()["ana"] < 1.01
 
 
+@pytest.mark.parametrize("side", [{"r1n1"}, {"r2n1", "r2n2"}])
+def test_a_bucket_lacks_what_both_sides_of_a_partition_drew(side):
+    cluster = after_a_hog(policy=AVERAGED.replace("1m", "1h"), seconds=10)
+    cluster.partition(side)
+    usage(cluster, 60)
+    cluster.heal()
+    usage(cluster, 10)
+    drawn = 4 * 3600 - explained(cluster, "ana")["allowance_s"]
+    assert 0.93 < drawn / (cluster.world.used()["ana"] - 4 * 80) < 1.02
+
+
 def test_idle_users_are_not_sent_again():
     cluster = settled(FOUR, policy=USERS.replace("1h", "1m"))
     for number in range(50):
