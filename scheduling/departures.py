@@ -125,7 +125,7 @@ class Departures:
             nodes[name]
             for name in sample
             if name not in avoid and self.is_up(name)
-            if not nodes[name].heartbeat.member.release.startswith("0.5.")
+            if not nodes[name].is_release_0_5
         ]
         taken, chosen = {nodes[name].location for name in kept if name in nodes}, []
         for _ in range(min(count, len(able))):

@@ -29,7 +29,7 @@ from rackbank.scheduling.jobs.speculation import SpeculationRule, longest_time_t
 from rackbank.scheduling.leases.messages import AllocateResponse, HeartbeatResponse, NodeSpec
 from rackbank.scheduling.leases.sessions import SessionTable
 from rackbank.scheduling.leases.table import LeaseTable
-from rackbank.scheduling.retiring import review_members
+from rackbank.scheduling.member_review import review_members
 from rackbank.scheduling.rpc import Decode, SchedulerRpc
 from rackbank.scheduling.staging.messages import StageFile, ThrottleUplink, WantedFiles
 from rackbank.scheduling.staging.planner import CacheChoice, least_popular

@@ -248,8 +248,7 @@ class RootHandlers:
     def _unfit(self, request: AdmissionRequest) -> tuple[str, ...]:
         """The members that can't store a job."""
         nodes = self.pool.node_list if request.is_extended else ()
-        old = (n.name for n in nodes if n.heartbeat.member.release[:4] in ("", "0.5."))
-        return *request.avoid, *old
+        return *request.avoid, *(node.name for node in nodes if node.is_release_0_5)
 
     def review_replicas(self, request: jobs.ReviewReplicas) -> PeerReply:
         names, job_sync = frozenset(request.names), self.job_directory.sync

@@ -61,6 +61,10 @@ class PoolNode:
         return self.heartbeat.spec
 
     @property
+    def is_release_0_5(self) -> bool:
+        return self.heartbeat.member.release.startswith("0.5.")
+
+    @property
     def is_open(self) -> bool:
         return not (self.is_silent or self.heartbeat.closed_reason)
 

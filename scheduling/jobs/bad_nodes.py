@@ -142,7 +142,7 @@ class BadNodeDetector:
             return
         oldest: dict[str, float] = {}
         for name, began_at in running:
-            if name not in self._suspects or self._is_telling(self._suspects[name], began_at):
+            if name not in self._suspects or self._is_evidence(self._suspects[name], began_at):
                 oldest[name] = min(began_at, oldest.get(name, began_at))
         for name in undecided:
             if name in self._suspects:
@@ -205,12 +205,12 @@ class BadNodeDetector:
     def _on_success(self, name: str, node: _NodeRecord, began_at: float) -> None:
         if name not in self._suspects:
             self._end_streak(node)
-        elif self._is_telling(node, began_at):
+        elif self._is_evidence(node, began_at):
             self._shorten_streak(name)
         node.succeeded, self._succeeded = node.succeeded + 1, self._succeeded + 1
         node.is_failing = self._is_job_at_fault = False
 
-    def _is_telling(self, node: _NodeRecord, began_at: float) -> bool:
+    def _is_evidence(self, node: _NodeRecord, began_at: float) -> bool:
         """A task that began before a node went bad says nothing about the node as it is now."""
         return not node.succeeded or began_at >= node.streak_began_at
 

@@ -18,8 +18,8 @@ from rackbank.scheduling.directory_sync import SyncReceiver
 from rackbank.scheduling.environment import SchedulerClock
 from rackbank.scheduling.jobs import messages
 from rackbank.scheduling.jobs.dependencies import waiting_for
+from rackbank.scheduling.jobs.interning import shared, shared_addresses
 from rackbank.scheduling.jobs.search import search_jobs
-from rackbank.scheduling.jobs.sharing import shared, shared_addresses
 
 MASTERLESS_HEARTBEATS = 6
 """A job is shown as having no master once its master has been silent for this long."""
@@ -176,9 +176,9 @@ class JobDirectory:
         if (has_master and not (is_parked and summary.queue)) or summary.progress.is_final:
             return summary
         summary = replace(summary, after=entry.after or ())
-        return without_master(summary, is_parked=is_parked, reason=self._obstacle(entry))
+        return without_master(summary, is_parked=is_parked, reason=self._waiting_reason(entry))
 
-    def _obstacle(self, entry: JobEntry) -> str:
+    def _waiting_reason(self, entry: JobEntry) -> str:
         """Which silent replicas keep a job from having a master, and the remedy; or ""."""
         job, replicas = entry.summary.id, entry.summary.replicas
         silent = [name for name in replicas if not self._is_heard(name)]
@@ -215,7 +215,7 @@ def _is_provisional(summary: messages.JobSummary) -> bool:
     return bool(summary.copy and summary.copy.is_provisional)
 
 
-def _may_be_guess(summary: messages.JobSummary) -> bool:
+def _may_have_failed_alone(summary: messages.JobSummary) -> bool:
     """Whether one replica may have failed the job alone. Release 0.5 doesn't say if it did."""
     return summary.progress.state == "failed" and (not summary.copy or summary.copy.is_provisional)
 
@@ -230,9 +230,9 @@ def _supersedes(new: messages.JobSummary, known: messages.JobSummary, *, is_mast
         return (new_serial, is_better) > (known_serial, False)
     # A replica that was replaced long ago finds the others gone, and wrongly fails the job.
     if new.progress.is_final:
-        return not _may_be_guess(new) or new_serial >= known_serial
+        return not _may_have_failed_alone(new) or new_serial >= known_serial
     if known.progress.is_final:
-        is_wrong = _may_be_guess(known) and new_serial > known_serial
+        is_wrong = _may_have_failed_alone(known) and new_serial > known_serial
         return is_wrong or (_is_provisional(known) and is_master)
     return (is_master and new.epoch >= known.epoch) or (new.epoch, new_serial) > (
         known.epoch,

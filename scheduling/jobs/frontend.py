@@ -50,7 +50,7 @@ class JobFrontend:
             raise BadInput("the job has no task to run")
         for earlier in spec.after:
             yield from self._find_one(earlier)
-        job = yield from self._store(user, spec.guarded())
+        job = yield from self._store(user, spec.extended_if_needed())
         self._remember(job.id, job.replicas)
         if (status := (yield from self._retry_replicas(job.id, ConfirmJob(job.id)))) is None:
             raise Failure(

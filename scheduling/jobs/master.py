@@ -16,7 +16,7 @@ from rackbank.scheduling.jobs import dependencies, journal
 from rackbank.scheduling.jobs.bad_nodes import BadNodeDetector, program_of
 from rackbank.scheduling.jobs.dependencies import Dependencies
 from rackbank.scheduling.jobs.journal import JournalItem
-from rackbank.scheduling.jobs.leasing import first_request, queue_depth
+from rackbank.scheduling.jobs.lease_terms import first_request, queue_depth
 from rackbank.scheduling.jobs.messages import JobProgress, JobSpec, JobState
 from rackbank.scheduling.jobs.output_limit import OutputLimit
 from rackbank.scheduling.jobs.replica import JobReplica
@@ -147,7 +147,7 @@ class JobMaster:
                 size += len(each.data)
                 items += self._output.admit(each)
             else:
-                tails = self._output.last_words(each)
+                tails = self._output.kept_tail(each)
                 size += sum(len(tail.data) for tail in tails)
                 items += *tails, *self._on_attempt_ended(owned, each)
             if size >= journal.ENTRY_BYTES or received == owned.received:
@@ -162,7 +162,7 @@ class JobMaster:
             self._array.requeue(order.task)
         if orders:
             ended = TaskEnded(orders[0].attempt, orders[0].task, outcome, 0, detail=reason[:500])
-            items = [*self._output.last_words(ended), *self._on_attempt_ended(owned, ended)]
+            items = [*self._output.kept_tail(ended), *self._on_attempt_ended(owned, ended)]
             self._append(owned, owned.received, items)
         if self._gang and not self._ready:
             self._gang.is_regrouping = True

@@ -8,7 +8,7 @@ from pydantic import Field
 from rackbank.common.serialization import message
 from rackbank.hierarchy.wire.messages import Address, ClassName, Count, Name
 from rackbank.scheduling import limits
-from rackbank.scheduling.jobs.sharing import shared, shared_addresses
+from rackbank.scheduling.jobs.interning import shared, shared_addresses
 from rackbank.scheduling.jobs.spec import AnyJobSpec, JobDetail
 from rackbank.scheduling.jobs.spec import JobSpec as JobSpec
 from rackbank.scheduling.leases.messages import Id, ResourceRequest, Text, UnixId, User

@@ -30,7 +30,7 @@ class OutputLimit:
             tail = self._tails.get(output.attempt, b"") + output.data
             self._tails[output.attempt] = tail[-TAIL_BYTES:]
 
-    def last_words(self, ended: TaskEnded) -> list[TaskOutput]:
+    def kept_tail(self, ended: TaskEnded) -> list[TaskOutput]:
         """The dropped output that is to be stored after all, now that its attempt has ended."""
         tail = self._tails.pop(ended.attempt, b"")
         room = limits.JOB_OUTPUT_BYTES_MAX + TAILS_BYTES_MAX - self.stored_bytes

@@ -21,12 +21,12 @@ from typing import Literal, NamedTuple
 from rackbank.scheduling.departures import Departures
 from rackbank.scheduling.environment import SchedulerClock, SchedulerOutbox
 from rackbank.scheduling.jobs.directory import JobDirectory, JobEntry
+from rackbank.scheduling.jobs.interning import shared
 from rackbank.scheduling.jobs.orders import ParkJob
-from rackbank.scheduling.jobs.sharing import shared
 
 SPARE_JOBS, SPARE_JOBS_MIN = 50, 2
 """Jobs that stay awake beyond those that would fill the cluster: in all, and in each queue."""
-TURNOVER_MAX, TURNOVER_DECAY = 200, 0.9
+RECENT_EXITS_MAX, RECENT_EXITS_DECAY = 200, 0.9
 """Waking takes a second or two, so a head grows by the jobs that have lately left its queue."""
 ORDERS_PER_TICK = 200
 """For parking, and again for waking."""
@@ -34,7 +34,7 @@ REPAIRS_PER_TICK = 20
 """How many jobs are woken only to be given a replica."""
 REPEAT_HEARTBEATS = 2
 
-_Outlook = Literal["unfinished", "succeeded", "doubtful"]
+_DependencyState = Literal["unfinished", "succeeded", "failed_or_unknown"]
 _QueueId = tuple[int, int, int]
 """A uid, a hash, and the millicores that a job starts with. For jobs that await others, 0 and 0."""
 
@@ -79,7 +79,7 @@ class _Queue:
     def __init__(self) -> None:
         by_age = _Ranking(attrgetter("submitted_at", "job"))
         self.rankings = by_age, _Ranking(attrgetter("memory", "submitted_at", "job"))
-        self.turnover = 0.0
+        self.recent_exits = 0.0
 
 
 @dataclass(eq=False)
@@ -92,15 +92,15 @@ class JobParking:
     _directory: JobDirectory
     _queues: dict[_QueueId, _Queue] = field(default_factory=dict)
     _places: dict[str, _Place] = field(default_factory=dict)
-    _awaited: dict[str, tuple[_Outlook, set[str]]] = field(default_factory=dict)
+    _awaited: dict[str, tuple[_DependencyState, set[str]]] = field(default_factory=dict)
     """For each job that others wait for: how it stood when they were queued, and their ids."""
     _orders: dict[str, tuple[ParkJob, float]] = field(default_factory=dict)
     """Each order that has yet to take effect, and when it was last sent."""
     _sent_this_tick: Counter[str] = field(default_factory=Counter)
 
     def on_change(self, job: str) -> None:
-        outlook, dependents = self._awaited.get(job, (None, ()))
-        if dependents and outlook != self._outlook(job):
+        state, dependents = self._awaited.get(job, (None, ()))
+        if dependents and state != self._state_of(job):
             del self._awaited[job]
             self._directory.changed.update(dict.fromkeys(sorted(dependents)))
         if (entry := self._directory.entries.get(job)) is None:
@@ -121,8 +121,8 @@ class JobParking:
         capacity = self._departures.pool.total.millicores
         per_user = Counter(uid for uid, _, millicores in self._queues if millicores)
         for (uid, _, millicores), queue in self._queues.items():
-            queue.turnover *= TURNOVER_DECAY
-            count = spare + int(queue.turnover)
+            queue.recent_exits *= RECENT_EXITS_DECAY
+            count = spare + int(queue.recent_exits)
             count += math.ceil(capacity // millicores / per_user[uid]) if millicores else 0
             for ranking in queue.rankings:
                 able = filter(self._can_elect, ranking.places)
@@ -133,8 +133,8 @@ class JobParking:
     def review(self, entry: JobEntry, syncing: Collection[str], *, needs_master: bool) -> bool:
         """Sends the order that is due. Returns whether some replica has yet to follow it."""
         job, departures, after = entry.summary.id, self._departures, entry.after or ()
-        is_deep = self._is_deep(job)
-        is_parked = is_deep and not needs_master and self._has_sound_copies(entry, syncing)
+        is_behind_head = self._is_behind_head(job)
+        is_parked = is_behind_head and not needs_master and self._has_sound_copies(entry, syncing)
         due = [
             name
             for name, copy in entry.copies.items()
@@ -146,7 +146,7 @@ class JobParking:
             return False
         order = ParkJob(job, is_parked, entry.after)
         sent, sent_at = self._orders.get(job, (None, -math.inf))
-        kind = "park" if is_parked else "repair" if is_deep else "wake"
+        kind = "park" if is_parked else "repair" if is_behind_head else "wake"
         limit = REPAIRS_PER_TICK if kind == "repair" else ORDERS_PER_TICK
         is_due = order != sent or self._clock.has_passed(REPEAT_HEARTBEATS, sent_at)
         if is_due and self._sent_this_tick[kind] < limit:
@@ -156,7 +156,7 @@ class JobParking:
                 self._outbox.send(departures.address(name), order)
         return True
 
-    def _is_deep(self, job: str) -> bool:
+    def _is_behind_head(self, job: str) -> bool:
         if (place := self._places.get(job)) is None or self._departures.pool.by_owner.get(job):
             return False
         return not any(each.is_awake(place) for each in self._queues[place.queue].rankings)
@@ -172,23 +172,23 @@ class JobParking:
         replicas = entry.summary.replicas if entry else {}
         return 2 * sum(map(self._departures.is_up, replicas)) > len(replicas)
 
-    def _outlook(self, job: str) -> _Outlook:
+    def _state_of(self, job: str) -> _DependencyState:
         if (entry := self._directory.entries.get(job)) is None:
-            return "doubtful"
+            return "failed_or_unknown"
         if not entry.summary.progress.is_final:
             return "unfinished"
-        return "succeeded" if entry.summary.progress.state == "succeeded" else "doubtful"
+        return "succeeded" if entry.summary.progress.state == "succeeded" else "failed_or_unknown"
 
     def _place_of(self, entry: JobEntry) -> _Place | None:
         """None for a job that needs its master, if only to fail because an earlier job has."""
         summary = entry.summary
         if not summary.queue:
             return None
-        outlooks = {job: self._outlook(job) for job in entry.after or ()}
-        entry.after = shared(tuple(job for job in outlooks if outlooks[job] != "succeeded"))
+        states = {job: self._state_of(job) for job in entry.after or ()}
+        entry.after = shared(tuple(job for job in states if states[job] != "succeeded"))
         for job in entry.after:
-            self._awaited.setdefault(job, (outlooks[job], set()))[1].add(summary.id)
-        if "doubtful" in outlooks.values():
+            self._awaited.setdefault(job, (states[job], set()))[1].add(summary.id)
+        if "failed_or_unknown" in states.values():
             return None
         request, millicores, memory = (0, 0, 0) if entry.after else summary.queue
         queue = shared((summary.uid, request, millicores))
@@ -196,7 +196,7 @@ class JobParking:
 
     def _leave(self, place: _Place) -> None:
         queue = self._queues[place.queue]
-        queue.turnover = min(queue.turnover + 1, TURNOVER_MAX)
+        queue.recent_exits = min(queue.recent_exits + 1, RECENT_EXITS_MAX)
         for each in queue.rankings:
             del each.places[bisect_left(each.places, each.rank(place), key=each.rank)]
         del self._places[place.job]

@@ -18,10 +18,10 @@ from rackbank.scheduling.events import (
     WriteJournal,
 )
 from rackbank.scheduling.jobs import dependencies, journal, messages
+from rackbank.scheduling.jobs.interning import shared, shared_addresses
 from rackbank.scheduling.jobs.lost_records import RecordLoss, find_record
 from rackbank.scheduling.jobs.messages import AppendEntries, AppendFault, JobProgress, ReplicaSet
 from rackbank.scheduling.jobs.orders import FetchJob, FetchRecord, JobChunk
-from rackbank.scheduling.jobs.sharing import shared, shared_addresses
 from rackbank.scheduling.jobs.tasks import ResultTotals
 from rackbank.scheduling.links import PeerReply
 from rackbank.scheduling.rpc import Call, SchedulerRpc

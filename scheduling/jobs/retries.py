@@ -82,22 +82,22 @@ class RetryPlanner:
     def _update_avoided(self, client: LeaseClient) -> None:
         """A job that can get no other node stops avoiding any."""
         array, clock = self._array, self._clock
-        shunned = [
+        failed_on = [
             node
             for node, tasks in array.failed_on.items()
             if self._is_placed or len(tasks) == array.waiting
         ]
-        self.avoided = avoided = tuple(sorted({*self._bad_nodes.avoided, *shunned}))
+        self.avoided = avoided = tuple(sorted({*self._bad_nodes.avoided, *failed_on}))
         is_wanting = avoided and (array.waiting or self._bad_nodes.trial)
         if not is_wanting or any(o.lease.node not in avoided for o in client.leases.values()):
             self._stuck_since = math.inf
             return
         self._stuck_since = min(self._stuck_since, clock.now)
-        is_hopeless = set(avoided) <= set(client.response.needs_avoided)
-        if not (is_hopeless or clock.has_passed(PATIENCE_HEARTBEATS, self._stuck_since)):
+        has_no_other = set(avoided) <= set(client.response.needs_avoided)
+        if not (has_no_other or clock.has_passed(PATIENCE_HEARTBEATS, self._stuck_since)):
             return
-        if shunned:
+        if failed_on:
             array.allow_anywhere()
-        elif is_hopeless or self._bad_nodes.trial:
+        elif has_no_other or self._bad_nodes.trial:
             self._bad_nodes.give_up()
         self.avoided = self._bad_nodes.avoided

@@ -28,7 +28,7 @@ from rackbank.scheduling.jobs.orders import (
     StopJob,
 )
 from rackbank.scheduling.jobs.replica import MASTER_TIMEOUT_HEARTBEATS, JobReplica
-from rackbank.scheduling.jobs.reporting import JobReporter, summarize
+from rackbank.scheduling.jobs.reporter import JobReporter, summarize
 from rackbank.scheduling.jobs.speculation import SpeculationRule
 from rackbank.scheduling.links import JobServerRequest, PeerReply, RepairOrder, ToJobServer
 from rackbank.scheduling.rpc import Call, SchedulerRpc, Wait
@@ -438,5 +438,5 @@ class JobServer:
 
 
 def _denied(replica: JobReplica, action: str) -> ErrorReply:
-    owner = replica.job.user.name or replica.job.user.uid
+    owner = replica.job.user.label
     return ErrorReply(f"job {replica.job.id} is {owner}'s; only they and root may {action}")

@@ -10,7 +10,7 @@ from pydantic import Field
 from rackbank.common.serialization import message
 from rackbank.hierarchy.wire.messages import Count
 from rackbank.scheduling import limits
-from rackbank.scheduling.jobs.sharing import shared
+from rackbank.scheduling.jobs.interning import shared
 from rackbank.scheduling.jobs.sweeps import erased, line_of, with_line
 from rackbank.scheduling.leases.messages import Id, ResourceRequest
 from rackbank.scheduling.leases.task_queue import TaskCommand
@@ -73,7 +73,7 @@ class JobSpec:
     def command_for(self, task: int) -> TaskCommand:
         return with_line(self.command, line_of(self.lines, task)) if self.lines else self.command
 
-    def guarded(self) -> "JobSpec":
+    def extended_if_needed(self) -> "JobSpec":
         """The spec in a form that no member can take unless it knows every field that is set."""
         if not (self.lines or self.selected or self.after or self.max_failures):
             return self

@@ -19,7 +19,7 @@ from rackbank.scheduling.resources import Resources
 from rackbank.scheduling.staging.inputs import StagingRequest
 
 RENEWALS_PER_TIMEOUT = 5
-AVOID_HEARTBEATS = 30
+FAULTY_HEARTBEATS = 30
 """How long a node that couldn't start a lease or a task is avoided."""
 _REMEMBERED_MAX = 20_000
 """How many ended leases' update counts are kept, so that no update is delivered twice."""
@@ -113,7 +113,7 @@ class LeaseClient:
             self._outbox.defer(self._send_request)
 
     def avoid_faulty(self, node: str, fault: str) -> None:
-        self._faulty_until[node] = self._clock.after(AVOID_HEARTBEATS)
+        self._faulty_until[node] = self._clock.after(FAULTY_HEARTBEATS)
         self.last_fault = f"node {node} {fault}"
         self._outbox.defer(self._send_request)
 

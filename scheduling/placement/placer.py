@@ -187,9 +187,9 @@ class Placer:
         self._next_round_at = clock.now + ROUND_S_PER_INPUT * min(inputs, INPUTS_PER_ROUND)
         limit = INPUTS_PER_ROUND // len(self._backlogs) if inputs > INPUTS_PER_ROUND else inputs
         ready, shortages = {}, []
+        may_preempt = self.member.policy.jobs.placement in PREEMPTIVE_METHODS
         for request, backlog in self._backlogs.items():
             has_no_lease = request.outstanding and not request.leases
-            may_preempt = self.member.policy.jobs.placement in PREEMPTIVE_METHODS
             is_waiting = backlog.is_waiting_for_locality or (may_preempt and has_no_lease)
             change_s = elapsed_s if is_waiting else -elapsed_s
             backlog.waited_s = max(0.0, backlog.waited_s + change_s)

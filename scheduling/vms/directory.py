@@ -45,6 +45,7 @@ class VmDirectory:
     ) -> None:
         self._clock, self._outbox, self._rng, self._pool = clock, outbox, rng, departures.pool
         self._departures = departures
+        self._is_up, self._address = departures.is_up, departures.address
         self._entries: dict[str, _VmEntry] = {}
         self._by_name: dict[str, dict[str, VmRecord]] = {}
         self._by_user: Counter[int] = Counter()
@@ -62,7 +63,9 @@ class VmDirectory:
                 self._index(vm)
             self._entries[vm.id].copies[member], self._dirty[vm.id] = vm.version, None
             self.on_changed(vm)
-        for vm_id in self.sync.apply(member, sync.serial, ids, sync.dropped, whole=sync.whole):
+        for vm_id in self.sync.apply(
+            member, sync.serial, ids, sync.dropped, whole=sync.whole, has_more=sync.has_more
+        ):
             del self._entries[vm_id].copies[member]
             self._dirty[vm_id] = None
 
@@ -157,9 +160,6 @@ class VmDirectory:
         ahead = self.sync.serial_of(name) - self._pool.nodes[name].heartbeat.vm_sync_serial
         return 0 <= ahead < 1 << 20
 
-    def _is_up(self, name: str) -> bool:
-        return self._departures.is_up(name)
-
     def _is_stranded(self, vm: VmRecord) -> bool:
         return sum(not self._departures.is_gone(name) for name in vm.replicas) < vm.quorum
 
@@ -173,9 +173,6 @@ class VmDirectory:
             for each in self._entries.values()
             if not wanted.isdisjoint((*each.copies, *each.vm.replicas, *each.vm.former_members))
         ]
-
-    def _address(self, name: str) -> str:
-        return self._pool.nodes[name].address
 
     def _readdressed(self, vm: VmRecord) -> VmRecord:
         moved = {name: self._address(name) for name in vm.replicas if name in self._pool.nodes}

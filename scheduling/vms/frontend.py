@@ -214,7 +214,7 @@ def describe_vm(vm: VmRecord, user: User, addresses: _Addresses | None = None) -
         "state": state,
         "pid": vm.pid or None,
         "id": vm.id,
-        "user": vm.user.name or str(vm.user.uid),
+        "user": vm.user.label,
         "class": spec.service_class,
         "cores": spec.cores,
         "memory": spec.memory,

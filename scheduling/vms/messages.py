@@ -129,6 +129,8 @@ class VmSync:
     vms: tuple[VmRecord, ...] = ()
     dropped: tuple[Id, ...] = ()
     whole: bool = False
+    has_more: bool = False
+    """Whether the latest whole sync goes on in later messages."""
 
 
 @message("Rumour")

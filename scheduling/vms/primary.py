@@ -29,8 +29,7 @@ DRAIN_WAIT_S, DRAIN_RETRY_HEARTBEATS = 10.0, 30
 
 def require_owner(vm: VmRecord, uid: int) -> None:
     if uid not in (0, vm.user.uid):
-        owner = vm.user.name or vm.user.uid
-        raise Failure(f"VM {vm.name} is {owner}'s; only they and root may do that")
+        raise Failure(f"VM {vm.name} is {vm.user.label}'s; only they and root may do that")
 
 
 def _raise_if_failed(result: object, failed: str) -> None:

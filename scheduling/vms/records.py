@@ -127,12 +127,13 @@ class VmRecordStore:
             del self.by_id[vm.id]
             self._promised.pop(vm.id, None)
             self._rpc.submit(EraseVm(vm.id))
-            self._send_sync(dropped=[vm.id])
+            self._send_sync(dropped=(vm.id,))
 
     def send_full_sync(self) -> None:
         records = tuple(self.by_id.values())
         for first in range(0, len(records) or 1, _RECORDS_PER_SYNC):
-            self._send_sync(*records[first : first + _RECORDS_PER_SYNC], whole=not first)
+            end = first + _RECORDS_PER_SYNC
+            self._send_sync(*records[first:end], whole=not first, has_more=end < len(records))
 
     def _save_until_stored(self, vm_id: str) -> Coroutine[None]:
         """The root counts this copy, so it must reach the disk once that has room again."""
@@ -160,9 +161,15 @@ class VmRecordStore:
         vm = self._saving.get(vm_id) or self.by_id.get(vm_id)
         return SaveVm(StoredVm(vm, self._promised.get(vm_id, 0))) if vm else EraseVm(vm_id)
 
-    def _send_sync(self, *vms: VmRecord, dropped: Iterable[str] = (), whole: bool = False) -> None:
+    def _send_sync(
+        self,
+        *vms: VmRecord,
+        dropped: tuple[str, ...] = (),
+        whole: bool = False,
+        has_more: bool = False,
+    ) -> None:
         name, whole = self._member.name, whole or not self._sync.serial
-        sync = messages.VmSync(name, self._sync.next_serial(), vms, tuple(dropped), whole)
+        sync = messages.VmSync(name, self._sync.next_serial(), vms, dropped, whole, has_more)
         self._outbox.send_to_root(sync)
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from rackbank.scheduling import limits, links, local_requests
-from rackbank.scheduling.jobs import directory, parking, reporting, server
+from rackbank.scheduling.jobs import directory, parking, reporter, server
 from rackbank.scheduling.jobs.directory import JobDirectory
 from rackbank.scheduling.leases import messages
 from rackbank.scheduling.leases.messages import HeartbeatResponse
@@ -172,7 +172,7 @@ def test_a_parked_job_remembers_that_a_forgotten_dependency_succeeded(monkeypatc
 
 
 def test_a_takeover_and_a_restart_wake_no_deep_job_and_list_the_queue_in_pieces(monkeypatch):
-    monkeypatch.setattr(reporting, "SUMMARIES_PER_MESSAGE", 2)
+    monkeypatch.setattr(reporter, "SUMMARIES_PER_MESSAGE", 2)
     monkeypatch.setattr(server, "RECOVERED_AWAKE", 0)
     cluster, filler, jobs = queued(3)
     sizes, woken, on_sync = set(), set(), JobDirectory.on_sync
@@ -233,7 +233,7 @@ def test_a_job_too_large_to_decode_between_periods_is_stored_and_run(monkeypatch
 
 
 def test_a_root_of_release_0_5_is_sent_each_members_jobs_in_one_message(monkeypatch):
-    monkeypatch.setattr(reporting, "SUMMARIES_PER_MESSAGE", 2)
+    monkeypatch.setattr(reporter, "SUMMARIES_PER_MESSAGE", 2)
     cluster, filler, jobs = queued(1)
     syncs, on_sync = [], directory.JobDirectory.on_sync
     monkeypatch.setattr(

@@ -14,7 +14,7 @@ from rackbank.scheduling.jobs.directory import JobDirectory
 from rackbank.scheduling.jobs.finished import KeptJob, least_missed
 from rackbank.scheduling.jobs.messages import JobProgress, JobSync
 from rackbank.scheduling.jobs.replica import JobReplica
-from rackbank.scheduling.jobs.reporting import summarize
+from rackbank.scheduling.jobs.reporter import summarize
 from rackbank.sims.jobs.schedulers import USER
 from tests.scheduling.cluster import JOBS_ON, JobCluster, Refused, need
 from tests.scheduling.retiring import (

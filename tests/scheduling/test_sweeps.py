@@ -127,8 +127,10 @@ def test_jobs_and_leases_are_listed_by_user_before_the_limit_applies(cluster):
 )
 def test_a_member_that_would_ignore_a_field_cannot_decode_the_job(fields):
     def decode_as_release_0_5(spec):
-        encoded = local_requests.USER_REQUESTS.encode(local_requests.SubmitJob(spec.guarded()))
-        assert local_requests.USER_REQUESTS.decode(encoded).spec == spec.guarded()
+        encoded = local_requests.USER_REQUESTS.encode(
+            local_requests.SubmitJob(spec.extended_if_needed())
+        )
+        assert local_requests.USER_REQUESTS.decode(encoded).spec == spec.extended_if_needed()
         return TypeAdapter(JobSpec).validate_python(msgpack.unpackb(encoded)[1]["plan"])
 
     plain = JobSpec("sleep", need(), command(1))
@@ -167,6 +169,6 @@ def test_beyond_the_output_limit_only_the_last_errors_of_failures_are_kept(monke
     for attempt in (2, 3):
         for stream, data in ((2, bytes(9000)), (2, b"why"), (1, b"dropped")):
             assert not [*output.admit(TaskOutput(attempt, attempt, stream, data))]
-    assert output.last_words(TaskEnded(2, 2, "exited", 0)) == []
-    (kept,) = output.last_words(TaskEnded(3, 3, "exited", 1))
+    assert output.kept_tail(TaskEnded(2, 2, "exited", 0)) == []
+    (kept,) = output.kept_tail(TaskEnded(3, 3, "exited", 1))
     assert kept.data == bytes(TAIL_BYTES - 3) + b"why"

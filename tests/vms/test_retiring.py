@@ -2,6 +2,8 @@
 
 import pytest
 
+from rackbank.scheduling.vms import records
+from rackbank.scheduling.vms.directory import VmDirectory
 from tests.scheduling.cluster import Refused
 from tests.scheduling.retiring import forget, forget_each_other, renew, retire
 from tests.simulated import racks
@@ -106,3 +108,19 @@ def test_one_of_two_replicas_starts_a_vm_once_the_other_is_surely_off(end, force
     cluster.sleep(3)
     assert not forget(cluster, "r1n1", force=force)["stranded"]
     assert cluster.do("start", "web")["node"] == "r1n2"
+
+
+def test_the_root_forgets_no_copy_between_the_pieces_of_a_whole_sync(monkeypatch):
+    monkeypatch.setattr(records, "_RECORDS_PER_SYNC", 1)
+    cluster, counts, on_sync = VmCluster(racks(1, 1), cpus=4), [], VmDirectory.on_sync
+    for name in "ab":
+        cluster.do("create", name)
+
+    def count_copies(directory, sync):
+        on_sync(directory, sync)
+        counts.append(len(directory.only_on(["r1n1"])))
+
+    monkeypatch.setattr(VmDirectory, "on_sync", count_copies)
+    cluster.scheduler_hosts["r1n1"].scheduler.vms.records.send_full_sync()
+    cluster.sleep(1)
+    assert counts == [2, 2]
