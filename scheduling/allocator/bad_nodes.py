@@ -183,7 +183,7 @@ class BadNodeList:
 
     def _record_of(self, key: _Key) -> _ProgramRecord:
         """The program that was used longest ago comes first, and goes at the limit."""
-        record = self._programs[key] = self._programs.pop(key, None) or _ProgramRecord()
+        record = self._programs[key] = self._programs.pop(key, _ProgramRecord())
         if len(self._programs) > PROGRAMS_MAX:
             del self._programs[next(iter(self._programs))]
         return record
