@@ -1,19 +1,17 @@
 """A pod, reduced to what decides its class and its CPU.
 
-Requests and limits add up as the kubelet adds them for the pod's cgroup. See "Resource sharing
+Requests add up as the kubelet adds them for the pod's cgroup. See "Resource sharing
 within containers" in Kubernetes' pages on sidecar containers.
 """
 
 import math
 import re
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 from rackbank.common.aliases import Json
-
-QosClass = Literal["Guaranteed", "Burstable", "BestEffort"]
 
 _QUANTITY = re.compile(r"(\+?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]{1,2})?)([a-zA-Z]*)")
 _SUFFIXES = {
@@ -33,9 +31,6 @@ class PodRecord:
     labels: Mapping[str, str] | None = None
     cpu_request: float | None = None
     """In CPUs, with the runtime's overhead. It is 0 if the pod requests none."""
-    cpu_limit: float | None = None
-    """None unless the pod as a whole, or every one of its containers, has a limit."""
-    qos: QosClass | None = None
     config_hash: str | None = None
     """A static pod's UID on its node. `uid` is then that of its mirror in the API."""
 
@@ -51,15 +46,13 @@ def parse_pod(item: Json) -> PodRecord:
         meta, spec, status = item["metadata"], item["spec"], item.get("status") or {}
         uid, namespace, name = map(sys.intern, (meta["uid"], meta["namespace"], meta["name"]))
         labels = {sys.intern(k): sys.intern(v) for k, v in (meta.get("labels") or {}).items()}
-        request, limit = _cpus(spec, status)
+        request = (_request(spec, status) or _total(spec, status)) + _cpu(spec, "overhead")
         # Anyone may annotate a pod, but the kubelet also makes the node the owner of a mirror.
         is_mirror = any(each["kind"] == "Node" for each in meta.get("ownerReferences") or ())
         config_hash = str((meta.get("annotations") or {}).get(_MIRROR, "")) if is_mirror else ""
-        qos = status.get("qosClass")
     except (KeyError, TypeError, AttributeError) as error:
         raise ValueError(f"malformed pod: {error!r}") from None
-    qos = qos if qos in ("Guaranteed", "Burstable", "BestEffort") else None
-    return PodRecord(uid, namespace, name, labels, request, limit, qos, config_hash or None)
+    return PodRecord(uid, namespace, name, labels, request / 1000, config_hash or None)
 
 
 def parse_log_folder(name: str) -> PodRecord | None:
@@ -78,22 +71,13 @@ def millicores(quantity: object) -> int:
     return math.ceil(round(float(found[1]) * _SUFFIXES[found[2]] * 1000, 6))
 
 
-def _cpus(spec: Json, status: Json) -> tuple[float, float | None]:
-    """The pod's request and limit."""
+def _total(spec: Json, status: Json) -> float:
+    """The most that runs at once: the containers, or one init container, with the sidecars."""
     kinds = "containerStatuses", "initContainerStatuses"
     statuses = {each["name"]: each for kind in kinds for each in status.get(kind) or ()}
-    request = _request(spec, status) or _total(spec, statuses, _request)
-    limit = _limit(spec, status) or _total(spec, statuses, _limit)
-    overhead = _cpu(spec, "overhead")
-    return (request + overhead) / 1000, (limit + overhead) / 1000 if limit < math.inf else None
-
-
-def _total(spec: Json, statuses: Json, amount: Callable[[Json, Json], float]) -> float:
-    """The most that runs at once: the containers, or one init container, with the sidecars."""
 
     def of(container: Json) -> float:
-        value = amount(container, statuses.get(container["name"], {}))
-        return value or (math.inf if amount is _limit else 0)
+        return _request(container, statuses.get(container["name"], {}))
 
     sidecars = peak = 0.0
     for container in spec.get("initContainers") or ():
@@ -108,11 +92,6 @@ def _request(spec: Json, status: Json) -> float:
     granted = max(_cpu(status, "allocatedResources"), _cpu(status, "resources", "requests"))
     asked = _cpu(spec, "resources", "requests")
     return granted or asked if asked else 0
-
-
-def _limit(spec: Json, status: Json) -> float:
-    asked = _cpu(spec, "resources", "limits")
-    return _cpu(status, "resources", "limits") or asked if asked else 0
 
 
 def _cpu(table: Any, *keys: str) -> int:

@@ -1,4 +1,4 @@
-"""A pod's request and limit, as the kubelet counts them for its cgroup."""
+"""A pod's request, as the kubelet counts it for its cgroup."""
 
 import pytest
 
@@ -10,7 +10,7 @@ def cpus(*containers, status=None, **spec):
     pod = pod_object("web", "front")
     pod["spec"] |= {"containers": containers, **spec}
     pod["status"] |= status or {}
-    return (parsed := parse_pod(pod)).cpu_request, parsed.cpu_limit
+    return parse_pod(pod).cpu_request
 
 
 @pytest.mark.parametrize(
@@ -27,27 +27,27 @@ def test_malformed_quantities(text):
         millicores(text)
 
 
-def test_containers_add_up_and_one_without_a_limit_lifts_the_pods():
-    assert cpus(container("a", "250m", "1"), container("b", "100m", "2")) == (0.35, 3)
-    assert cpus(container("a", "250m", "1"), container("b")) == (0.25, None)
-    assert cpus(container("a", "1", "1"), initContainers=[container("i")]) == (1, None)
+def test_containers_add_up():
+    assert cpus(container("a", "250m", "1"), container("b", "100m", "2")) == 0.35
+    assert cpus(container("a", "250m", "1"), container("b")) == 0.25
+    assert cpus(container("a", "1", "1"), initContainers=[container("i")]) == 1
 
 
 def test_an_init_container_counts_with_the_sidecars_that_started_before_it():
     sidecar = container("s", "200m", "1", restartPolicy="Always")
     init, main = container("i", "2", "2"), container("a", "500m", "3")
-    assert cpus(main, initContainers=[sidecar, init]) == (2.2, 4)
-    assert cpus(main, initContainers=[init, sidecar]) == (2, 4)
+    assert cpus(main, initContainers=[sidecar, init]) == 2.2
+    assert cpus(main, initContainers=[init, sidecar]) == 2
 
 
-def test_overhead_adds_to_the_request_and_to_a_limit_that_exists():
-    assert cpus(container("a", "1", "2"), overhead={"cpu": "250m"}) == (1.25, 2.25)
-    assert cpus(container("a", "1"), overhead={"cpu": "250m"}) == (1.25, None)
+def test_overhead_adds_to_the_request():
+    assert cpus(container("a", "1", "2"), overhead={"cpu": "250m"}) == 1.25
+    assert cpus(container("a", "1"), overhead={"cpu": "250m"}) == 1.25
 
 
 def test_the_pods_own_resources_replace_its_containers():
-    assert cpus(container("a", "1"), resources=container("", "2", "3")["resources"]) == (2, 3)
-    assert cpus(container("a", "1", "4"), resources={"limits": {"memory": "1Gi"}}) == (1, 4)
+    assert cpus(container("a", "1"), resources=container("", "2", "3")["resources"]) == 2
+    assert cpus(container("a", "1", "4"), resources={"limits": {"memory": "1Gi"}}) == 1
 
 
 def test_a_resize_counts_once_it_is_granted():
@@ -55,6 +55,6 @@ def test_a_resize_counts_once_it_is_granted():
         status = container("a", running, running) | {"allocatedResources": {"cpu": allocated}}
         return cpus(container("a", "64", "64"), status={"containerStatuses": [status]})
 
-    assert resized("1", "1") == (1, 1)
-    assert resized("64", "1") == (64, 1)
-    assert resized("64", "64") == (64, 64)
+    assert resized("1", "1") == 1
+    assert resized("64", "1") == 64
+    assert resized("64", "64") == 64
