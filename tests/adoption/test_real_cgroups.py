@@ -120,6 +120,7 @@ def test_what_a_killed_agent_wrote_is_put_back_with_no_cluster_folder(trial, mac
         trial.agents["n1"].kill()
         trial.agents["n1"].wait()
 
+    dismiss_cleanup(trial.state("n1"))  # With no cluster folder, it would restore the originals.
     trial.run("release", "--plain", state)
     comes_to(cgroups(machine), SHARES)
     shutil.rmtree(trial.folder)

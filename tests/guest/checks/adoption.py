@@ -152,6 +152,8 @@ def leaves_plain_weights(cleanup, work):
         kill_for_good(cleanup, AGENT)
     eventually(lambda: unit_property(AGENT, "ActiveState") == "failed")
     comes_to(work, POLICY)
+    # The upset was an administrator's change, which `uninstall` would rightly keep.
+    run("systemctl", "revert", "user.slice")
 
 
 def is_capped(work):
