@@ -174,10 +174,10 @@ class SaveJob:
 
 @dataclass(frozen=True, slots=True)
 class UpdateJob:
-    """Replace a job's record on disk with `applied_to` it."""
+    """Rewrite a job's record on disk, and keep the whole spec that only the disk has."""
 
     record: JobRecord
-    """Abridged."""
+    """The new record, as `JobRecord.abridged` gives it."""
 
     def applied_to(self, stored: JobRecord) -> JobRecord:
         spec, final = stored.job.spec, self.record.final
@@ -270,8 +270,8 @@ class SolvePlacement:
 
 
 @dataclass(frozen=True, slots=True)
-class DecodeRequest:
-    """Call `links.decode_request` without blocking other events. `IoCompleted` has the result."""
+class DoDecodeRequest:
+    """Perform a `DecodeRequest` without blocking other events. `IoCompleted` has the result."""
 
     id: int
     data: bytes
@@ -325,5 +325,5 @@ class StopRunner:
 
 _ToRunner = InstructRunner | PassStagingResult
 RunnerEffect = StartRunner | _ToRunner | ResizeRunner | EvictRunner | StopRunner
-_ToMachine = DoDiskIo | DoStagingIo | DoVmIo | SolvePlacement | DecodeRequest | RunnerEffect
+_ToMachine = DoDiskIo | DoStagingIo | DoVmIo | SolvePlacement | DoDecodeRequest | RunnerEffect
 SchedulerEffect = SendMessages | ReplyToUser | WakeAt | InventoryChanged | Log | _ToMachine

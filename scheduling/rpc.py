@@ -11,7 +11,7 @@ from typing import TypeVar
 from rackbank.common.errors import Failure
 from rackbank.common.rpc import Coroutine, CoroutineRunner, Resume, Signal, raise_if_error
 from rackbank.scheduling.environment import MemberView, SchedulerClock, SchedulerOutbox
-from rackbank.scheduling.events import DecodeRequest, DiskIo, DoDiskIo, DoStagingIo, DoVmIo
+from rackbank.scheduling.events import DiskIo, DoDecodeRequest, DoDiskIo, DoStagingIo, DoVmIo
 from rackbank.scheduling.jobs.messages import RetryLater
 from rackbank.scheduling.links import PEER_REQUESTS, PeerRequest, RootRequest, RpcRequest
 from rackbank.scheduling.staging.io_requests import StagingIo
@@ -47,13 +47,13 @@ class Wait:
 
 
 @dataclass(frozen=True, slots=True)
-class Decode:
-    """Has the driver decode a large request. The result is that of `links.decode_request`."""
+class DecodeRequest:
+    """A step in which the driver decodes a large request, by calling `links.decode_request`."""
 
     data: bytes
 
 
-Step = Call | Wait | Decode | DiskIo | StagingIo | VmIo
+Step = Call | Wait | DecodeRequest | DiskIo | StagingIo | VmIo
 
 
 def _repeat_until_done(call: Call) -> Coroutine[object]:
@@ -90,8 +90,8 @@ class SchedulerRpc(CoroutineRunner[Step]):
                 self._outbox.send(step.address, message)
         elif isinstance(step, Wait):
             self.add_pending(resume, self._clock.after(step.heartbeats), step.signal)
-        elif isinstance(step, Decode):
-            self._outbox.emit(DecodeRequest(self.add_pending(resume), step.data))
+        elif isinstance(step, DecodeRequest):
+            self._outbox.emit(DoDecodeRequest(self.add_pending(resume), step.data))
         elif isinstance(step, DiskIo):
             self._outbox.emit(DoDiskIo(self.add_pending(resume), step))
         elif isinstance(step, VmIo):

@@ -30,7 +30,7 @@ from rackbank.scheduling.leases.messages import AllocateResponse, HeartbeatRespo
 from rackbank.scheduling.leases.sessions import SessionTable
 from rackbank.scheduling.leases.table import LeaseTable
 from rackbank.scheduling.member_review import review_members
-from rackbank.scheduling.rpc import Decode, SchedulerRpc
+from rackbank.scheduling.rpc import DecodeRequest, SchedulerRpc
 from rackbank.scheduling.staging.messages import StageFile, ThrottleUplink, WantedFiles
 from rackbank.scheduling.staging.planner import CacheChoice, least_popular
 from rackbank.scheduling.staging.stager import Stager
@@ -223,7 +223,9 @@ class Scheduler:
     def _serve_peer(self, address: str, call: links.RpcRequest) -> Coroutine[None]:
         reply: links.PeerReply
         is_large = len(call.request) > links.LARGE_REQUEST_BYTES
-        request = (yield Decode(call.request)) if is_large else links.decode_request(call.request)
+        request = (
+            (yield DecodeRequest(call.request)) if is_large else links.decode_request(call.request)
+        )
         if request is None:
             reply = ErrorReply(
                 f'member "{self._member.name}" doesn\'t know that request; upgrade it'

@@ -200,7 +200,7 @@ class JobService:
                 self._nursery.start_soon(self._pass_inventory_change)
             case events.SolvePlacement():
                 self._solver.begin(effect)
-            case events.DecodeRequest():
+            case events.DoDecodeRequest():
                 self._nursery.start_soon(self._decode, effect)
             case WakeAt():
                 self._wake_at = effect.at
@@ -221,7 +221,7 @@ class JobService:
                 self._tcp.record_drop(error, address)
         self.handle(events.MessagesReceived(address, messages))
 
-    async def _decode(self, effect: events.DecodeRequest) -> None:
+    async def _decode(self, effect: events.DoDecodeRequest) -> None:
         request = await compute_in_thread(partial(decode_request, effect.data))
         self.handle(events.IoCompleted(effect.id, request))
 

@@ -26,7 +26,7 @@ from rackbank.scheduling.events import DoStagingIo, IoCompleted
 from rackbank.scheduling.leases.messages import User
 from rackbank.scheduling.staging import io_requests as io
 from rackbank.scheduling.staging.cache import CachedFile
-from rackbank.scheduling.staging.inputs import Scan
+from rackbank.scheduling.staging.inputs import PartScan
 from rackbank.scheduling.staging.io_requests import FromSource, IoFailure, TaskPaths
 from rackbank.scheduling.staging.messages import Credentials
 
@@ -53,7 +53,7 @@ class StorageProxies:
         extents = {"block": request.block, "part": request.part}
         async with self._start(request.credentials, request.timeout_s, spec | extents) as proxy:
             stat = io.SourceStat(*await proxy.result())
-        return replace(stat, scan=Scan(*stat.scan)) if stat.scan else stat
+        return replace(stat, scan=PartScan(*stat.scan)) if stat.scan else stat
 
     async def read(self, origin: FromSource, length: int, timeout_s: float, sink: Sink) -> None:
         spec = {"operation": "read", "source": origin.source, "fingerprint": origin.fingerprint}

@@ -6,7 +6,7 @@ line, so neither a CRLF nor a line that contains a CR is ever torn.
 
 from rackbank.agents.storage.remote import RemoteStorage
 from rackbank.common.errors import OperationError
-from rackbank.scheduling.staging.inputs import SNIFFED_BYTES, Scan
+from rackbank.scheduling.staging.inputs import SNIFFED_BYTES, PartScan
 
 UNSPLITTABLE = (
     *(".gz", ".tgz", ".deflate", ".bz2", ".snappy", ".lz4", ".lzo", ".lzo_deflate", ".zst", ".xz"),
@@ -39,10 +39,10 @@ def first_line_start(storage: RemoteStorage, source: str, start: int, end: int) 
     return None
 
 
-def scan(storage: RemoteStorage, source: str, start: int, end: int) -> Scan:
+def scan(storage: RemoteStorage, source: str, start: int, end: int) -> PartScan:
     head = b"".join(storage.read(source, start, min(end - start, SNIFFED_BYTES)))
     line_end = first_line_start(storage, source, start + 1, end + 1)
-    return Scan(line_end - start if line_end else 0, b"\0" in head)
+    return PartScan(line_end - start if line_end else 0, b"\0" in head)
 
 
 def lines_of_block(

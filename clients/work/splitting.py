@@ -9,7 +9,7 @@ from itertools import groupby
 
 from rackbank.agents.storage.splits import is_splittable
 from rackbank.common.errors import BadInput, Failure, quoted
-from rackbank.scheduling.staging.inputs import SNIFFED_BYTES, Split, TaskInput
+from rackbank.scheduling.staging.inputs import SNIFFED_BYTES, SplitVersion, TaskInput
 from rackbank.topology.blocks import REPLICATED, Block
 
 _HOMES_MAX = 3
@@ -77,7 +77,7 @@ def registered_inputs(blocks: list[Block], *, exact: bool) -> list[TaskInput]:
         inputs = [whole_file(inputs)]
     length = tiles[-1].offset + tiles[-1].length
     if homes:
-        return [each._replace(version=str(Split(length)), homes=homes) for each in inputs]
+        return [each._replace(version=str(SplitVersion(length)), homes=homes) for each in inputs]
     if is_splittable(file):
         return list(_in_parts(inputs, length))
     return [_with_others(inputs[0], length, (name for each in tiles for name in each.nodes))]
@@ -95,4 +95,4 @@ def _in_parts(blocks: list[TaskInput], file_length: int) -> Iterator[TaskInput]:
 
 def _with_others(file: TaskInput, file_length: int, names: Iterable[str]) -> TaskInput:
     others = tuple(name for name in dict.fromkeys(names) if name not in file.homes)
-    return file._replace(version=str(Split(file_length, others)))
+    return file._replace(version=str(SplitVersion(file_length, others)))

@@ -17,8 +17,8 @@ from rackbank.scheduling.staging.inputs import (
     PART,
     SNIFFED_BYTES,
     UNVERSIONED,
-    Scan,
-    Split,
+    PartScan,
+    SplitVersion,
     TaskInput,
 )
 from rackbank.scheduling.staging.io_requests import FromSource, IoFailure
@@ -41,14 +41,17 @@ class CheckedInput(NamedTuple):
     """Whether the input is a whole file on this node's own disk, and so needs no copy."""
     shift: int = 0
     """How far into its block the input starts, if it is cut at line ends."""
-    scan: Scan | None = None
+    scan: PartScan | None = None
     """Set for a `PART`."""
     parts: "tuple[CheckedPart, ...] | None" = None
     """Set if the input is to be joined from these."""
 
 
 class CheckedPart(NamedTuple):
-    """A range of a registered file that one home has in one file on its disk."""
+    """A range of a registered file, with the address of the home that has it and its reply.
+
+    The whole range lies in one file on the home's disk.
+    """
 
     input: TaskInput
     address: str
@@ -71,7 +74,7 @@ class InputChecker:
         """`key` and `fingerprint` are those of the input's cached copy."""
         if not file.is_registered:
             return (yield from self._check_shared(credentials, file))
-        split = Split.parse(file.version)
+        split = SplitVersion.parse(file.version)
         if not (split and split.others):
             checked = yield from self._check_at_any_home(credentials, file, key, fingerprint)
             if not (split and checked == _IN_PARTS):
@@ -105,7 +108,8 @@ class InputChecker:
     def check_at_home(self, credentials: Credentials, file: TaskInput) -> Coroutine[_Checked]:
         """Checks a registered input that is on this node's own disk."""
         name, timeout_s = self._member.name, self._member.policy.jobs.archive_timeout
-        offset, split, is_part = file.offset or 0, Split.parse(file.version), file.version == PART
+        offset, is_part = file.offset or 0, file.version == PART
+        split = SplitVersion.parse(file.version)
         block = self._member.inventory.find_block(file.source, offset, file.length)
         if block is None and (is_part or file.offset is None):  # Either may span several blocks.
             block = self._block_at(file.source, offset)
@@ -194,7 +198,7 @@ class _PartFinder:
     _credentials: Credentials
     _file: TaskInput
     _key: str
-    _split: Split
+    _split: SplitVersion
     _addresses: dict[str, str | None] = field(default_factory=dict)
     """By name. None for a node that doesn't answer."""
 

@@ -47,10 +47,10 @@ class TaskInput(NamedTuple):
         return f"{scheme}://{authority.rpartition('@')[2]}{slash}{path}"
 
 
-class Split(NamedTuple):
-    """The version of an input whose registered file has several blocks.
+class SplitVersion(NamedTuple):
+    """A `TaskInput.version` that marks the input as one of several blocks of a registered file.
 
-    A block then stands for the lines that start in it.
+    The task then reads the lines that start in its block. `str` and `parse` convert the text.
     """
 
     file_length: int
@@ -61,13 +61,13 @@ class Split(NamedTuple):
         return " ".join(("split", str(self.file_length), *self.others))
 
     @staticmethod
-    def parse(version: str) -> "Split | None":
+    def parse(version: str) -> "SplitVersion | None":
         found = re.fullmatch("split ([0-9]{1,18})( .*)?", version)
-        return Split(int(found[1]), tuple((found[2] or "").split())) if found else None
+        return SplitVersion(int(found[1]), tuple((found[2] or "").split())) if found else None
 
 
-class Scan(NamedTuple):
-    """What a `PART` holds."""
+class PartScan(NamedTuple):
+    """The result of reading into a `PART`: where its first line ends, and whether it is binary."""
 
     line_length: int
     """The bytes up to and including its first line feed, or 0 if it has none."""

@@ -6,7 +6,7 @@ A source is only ever opened by a process of the user in the credentials.
 from dataclasses import dataclass
 
 from rackbank.scheduling.staging.cache import CachedFile
-from rackbank.scheduling.staging.inputs import Scan
+from rackbank.scheduling.staging.inputs import PartScan
 from rackbank.scheduling.staging.messages import Credentials
 
 
@@ -34,7 +34,7 @@ class SourceStat:
     """Differs after any change, even one that restores the modification time."""
     lines: tuple[int, int] | None = None
     """The start and length of the lines that start in the request's `block`."""
-    scan: Scan | None = None
+    scan: PartScan | None = None
     """Of the request's `part`."""
 
 
@@ -70,7 +70,7 @@ class FromPeer:
 
 @dataclass(frozen=True, slots=True)
 class FromParts:
-    """A file to join from pieces on this node's own disk, each given with its length."""
+    """A file to build by concatenating pieces that are on this node's disk. Each has its length."""
 
     pieces: tuple[tuple[FromSource | CachedFile, int], ...]
 

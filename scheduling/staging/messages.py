@@ -10,7 +10,7 @@ from rackbank.common.serialization import message
 from rackbank.hierarchy.wire.messages import Address, ClassName, Count, Name
 from rackbank.scheduling.leases.messages import Id, User
 from rackbank.scheduling.limits import INPUTS_BYTES_MAX
-from rackbank.scheduling.staging.inputs import Scan, TaskInput, is_url
+from rackbank.scheduling.staging.inputs import PartScan, TaskInput, is_url
 from rackbank.topology.blocks import PATH_BYTES_MAX
 
 CacheKey = Annotated[str, Field(pattern=r"^[0-9a-f]{24}$")]
@@ -140,7 +140,7 @@ class AccessGranted:
     fingerprint: str
     shift: Count = 0
     """How far into its block the input starts."""
-    scan: Scan | None = None
+    scan: PartScan | None = None
 
 
 @message("Borrow", credentials="reader", fingerprint="stamp")

@@ -182,7 +182,7 @@ class SchedulerDriver:
                 self.logged[effect.event] += 1
             case events.DoStagingIo():
                 self._do_staging_io(host, effect)
-            case events.DecodeRequest():
+            case events.DoDecodeRequest():
                 done = self._completer(host, effect.id)
                 self._clock.after(0.0, done, decode_request(effect.data))
             case events.DoVmIo():
