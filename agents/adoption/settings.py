@@ -200,10 +200,11 @@ class SettingsWriter:
         self, kind: SettingKind, values: Mapping[CgroupHandle, int | Bandwidth]
     ) -> list[CgroupHandle]:
         """Returns the cgroups that were written. Raises `Failure` if D-Bus has failed."""
-        originals = {}
+        originals, found = {}, {}
         for handle, value in values.items():
             with self._reporting_errors(handle.path):
-                originals[handle] = self._before_writing(handle, kind, value)
+                found[handle] = self._saved(handle, kind), read_setting(handle.cgroup, kind)
+                originals[handle] = self._before_writing(handle, kind, value, *found[handle])
         try:
             self._store.add(list(originals.values()))
         except OSError as error:  # Cgroups whose originals are already saved are still written.
@@ -212,8 +213,14 @@ class SettingsWriter:
                 self._on_error(handle.path, Failure(f"its {kind} can't be saved first ({error})"))
             self._store.update_unsaved(list(originals.values()))
         written = []
-        for handle, original in originals.items():
+        for handle, (saved, before) in found.items():
+            if not (original := originals.get(handle)):
+                continue
             with self._reporting_errors(handle.path):
+                # Saving and the other writes take time, in which somebody may have changed it.
+                if (now := read_setting(handle.cgroup, kind)) != before:
+                    original = self._before_writing(handle, kind, values[handle], saved, now)
+                    self._store.add([original])
                 self._set(original, handle.cgroup, original.written[-1])
                 written.append(handle)
         return written
@@ -253,10 +260,14 @@ class SettingsWriter:
         return saved.unit is not None and self._systemd.has_drop_in(saved.unit, saved.kind)
 
     def _before_writing(
-        self, handle: CgroupHandle, kind: SettingKind, value: float | Bandwidth
+        self,
+        handle: CgroupHandle,
+        kind: SettingKind,
+        value: float | Bandwidth,
+        saved: OriginalSetting | None,
+        now: float | None,
     ) -> OriginalSetting:
         """The cgroup's present original, with the value to write as the last of `written`."""
-        saved = self._saved(handle, kind)
         original = self._changes.with_changes(saved) if saved else self._read_original(handle, kind)
         if saved and saved.inode != handle.inode:  # What was written directly went with the cgroup.
             in_kernel = original.in_kernel(original.unit_value)
@@ -270,7 +281,6 @@ class SettingsWriter:
                 original, period_usec=period_usec, written_period_usec=value.period_usec
             )
             value = value.cpus
-        now = read_setting(handle.cgroup, kind)
         is_ours = saved and (saved.is_ours(now) or not saved.written)
         return replace(original, written=(now, value) if now and is_ours else (value,))
 

@@ -297,3 +297,27 @@ def test_what_a_stuck_agent_writes_as_it_is_uninstalled_is_put_back(node, monkey
     monkeypatch.setattr(release, "stop_agent", lambda _: node.write("/jobs", 7))
     assert release.uninstall(node.state / "none", node.state)["restored"] == ["/jobs"]
     assert weight.read_text() == "250"
+
+
+@pytest.mark.parametrize("is_unit", [False, True])
+@pytest.mark.parametrize("is_first_write", [False, True])
+def test_a_change_made_while_the_original_is_saved_is_kept(node, is_unit, is_first_write):
+    path = WEB if is_unit else "/system.slice/jobs"
+    file = node.systemd.make(path, is_unit=is_unit) / "cpu.weight"
+    if not is_first_write:
+        node.write(path, 7)
+    add = node.store.add
+
+    def add_and_change(originals):
+        node.store.add = add
+        add(originals)
+        file.write_text("500")
+        if is_unit:
+            node.systemd.weights["web.service"] = 500
+
+    node.store.add = add_and_change
+    node.write(path, 9)
+    assert file.read_text() == "9"
+    node.restart()
+    node.restore()
+    assert (file.read_text(), node.faults) == ("500", [])
