@@ -1,5 +1,6 @@
 """Real agents adopt real processes. systemd's part is tried in the guest."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -380,13 +381,22 @@ def test_damaged_originals_are_written_again_or_reported_lost(trial):
     trial.init(POLICY, "--period=0.1", "--mode=banking")
     trial.start("n1", machine)
     saved = state / "originals.json"
+
+    def originals():
+        """Without `written`, which changes with each weight that the agent writes."""
+        with contextlib.suppress(FileNotFoundError, json.JSONDecodeError):
+            return [each | {"written": None} for each in json.loads(saved.read_text())["originals"]]
+        return []
+
     eventually(lambda: machine.settings() != before)
-    text = saved.read_text()
+    first = originals()
+    assert first
     for damage in (saved.unlink, lambda: saved.write_text("{")):
         damage()
-        eventually(lambda: saved.exists() and saved.read_text() == text)
+        eventually(lambda: (found := originals()) and all(each in found for each in first))
     trial.agents["n1"].kill()
     trial.agents["n1"].wait()
+    dismiss_cleanup(state)  # Or it could find the damage before the next agent does.
     saved.write_text("{")
     trial.start("n1", machine)
     assert "originals were lost" in trial.run("release", f"--state={state}", expect=1).stderr

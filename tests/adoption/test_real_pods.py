@@ -2,6 +2,7 @@
 
 import pytest
 
+from rackbank.agents.adoption.settings import ReleaseMarker
 from rackbank.agents.dev.loads import SPIN
 from rackbank.banking.adoption.pods import kubelet_weight
 from tests.adoption.existing import parts, trial_in
@@ -72,8 +73,10 @@ def test_namespaces_get_shares_and_pods_their_requests_until_the_node_is_release
         # Its limit is above the `max`, which on v1 a quota on the pod's own cgroup would refuse.
         (lab,) = pods["lab"]
         machine.cgroup(f"{lab.cpu.removeprefix(f'{machine.root.cpu}/')}/{'d' * 64}").set_quota(0.9)
-        lab.set_weight(kubelet_weight(0.7, lab.default_weight))
-        lab.child("c" * 64).set_weight(lab.weight())
+        # The lock keeps this from falling between the agent's read of a weight and its write.
+        with ReleaseMarker(trial.state("n1")).write_lock():
+            for each in (lab, lab.child("c" * 64)):
+                each.set_weight(kubelet_weight(0.7, lab.default_weight))
         eventually(lambda: "pods request" in trial.run("explain", "lab").stdout)
         eventually(lambda: parts(pods, 2)["lab"] > 0.65)
         trial.run("release", f"--state={trial.state('n1')}")

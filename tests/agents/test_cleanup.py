@@ -109,6 +109,7 @@ def test_an_upgraded_agent_cleans_up_with_its_own_python(tmp_path, work, monkeyp
     monkeypatch.setattr("tests.adoption.existing.COMMAND", [python, "-m", "rackbank"])
     work.start()
     eventually(lambda: [python in each.info["cmdline"] for each in work.shells()] == [True])
+    eventually((work.trial.state("n1") / "cleanup.pid").read_text)  # It needs the agent until then.
     assert work.is_capped()
     work.agent.kill()
     eventually(work.is_free)

@@ -49,10 +49,12 @@ def test_shares_hold_on_real_processes(up, flags):
     loads.start("research", "r2n2")
     loads.wait_until_running()
     comes_to(loads, {"web": 0.6, "batch": 0.3, "research": 0.1}, 0.02)
-    shares = as_json("shares")
-    assert [each["target"] / shares["capacity"] for each in shares["classes"]] == approx(
-        [0.6, 0.3, 0.1], abs=0.05
-    )
+
+    def targets():
+        shares = as_json("shares")
+        return [each["target"] / shares["capacity"] for each in shares["classes"]]
+
+    eventually(lambda: targets() == approx([0.6, 0.3, 0.1], abs=0.05))
     rackbank("mode", "static")
     # On two cores, the kernel splits a node between two weights only roughly, and with no banking
     # nothing makes up for that. What static mode must show is that research falls to a quarter.

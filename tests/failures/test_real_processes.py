@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from rackbank.agents.cleanup import dismiss_cleanup
 from rackbank.agents.cluster_folder import ClusterFolder
 from rackbank.clients import Cluster
 from tests.real import (
@@ -55,10 +56,13 @@ def test_a_stopped_root_is_replaced_and_declares_nobody_dead_when_it_wakes(loads
     sleeper = root()
     rackbank("dev", "pause", sleeper, "--seconds", 2.5)
     eventually(lambda: all_alive() and root() not in (sleeper, None) and len(managers()) == 3)
-    log = (Cluster().folder / "members" / sleeper / "agent.log").read_text()
-    after_waking = log.partition("event=paused")[2]
-    assert "seat_given_up" in after_waking
-    assert "child_dead" not in after_waking
+    log = Cluster().folder / "members" / sleeper / "agent.log"
+
+    def after_waking():
+        return log.read_text().partition("event=paused")[2]
+
+    eventually(lambda: "seat_given_up" in after_waking())
+    assert "child_dead" not in after_waking()
     comes_to(loads, POLICY, 0.02)
 
 
@@ -66,8 +70,9 @@ def test_a_rolling_restart_keeps_every_seat_filled_and_the_shares_right(loads):
     before = loads.used_s()
     for node in NODES:
         rackbank("dev", "stop", node)
+        # Weights are kept for five seconds, which a start beside the load can exceed.
+        dismiss_cleanup(Cluster().folder / "members" / node)
         eventually(lambda node=node: all_alive(but=[node]) and states()[node] == "left")
-        # Beside the load a command takes seconds to start, and weights are kept for only five.
         in_process("dev", "start", node)
         eventually(all_alive)
     used = {name: seconds - before[name] for name, seconds in loads.used_s().items()}

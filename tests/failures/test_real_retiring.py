@@ -6,7 +6,7 @@ from rackbank.agents.cluster_folder import EXAMPLE_POLICY
 from rackbank.agents.history.queries import GetHours
 from rackbank.clients import Cluster, Jobs, Output
 from rackbank.clients.history.recordings import query_pages
-from tests.real import eventually, rackbank
+from tests.real import eventually, rackbank, states
 
 pytestmark = pytest.mark.slow
 
@@ -19,6 +19,7 @@ def test_a_job_and_the_hours_outlive_all_members_that_first_stored_them(up, tmp_
     for name in first:
         rackbank("drain", name)
         rackbank("dev", "stop", name)
+        eventually(lambda name=name: states().get(name) != "alive")
         assert Cluster().forget(name) == {"forgotten": [name]}
     (last,) = Jobs().status(job)["holders"]
     assert last not in first

@@ -75,9 +75,9 @@ def test_arguments_environment_and_directory_arrive_as_given(tmp_path):
     ],
 )
 def test_a_bad_request_is_refused_with_its_reason(arguments, words):
-    before = Jobs().latest()
+    before = {job["id"] for job in Jobs().latest()}
     assert words in run(*arguments, expect=2).stderr
-    assert Jobs().latest() == before
+    assert {job["id"] for job in Jobs().latest()} == before
 
 
 @pytest.mark.parametrize(
@@ -285,6 +285,7 @@ def test_leases_are_listed_and_a_job_that_waits_for_them_says_so():
             request.take(30)
         job = submit("true")
         eventually(lambda: 'leases in class "web"' in Jobs().status(job)["reason"])
-        assert re.search(r"web +4 +0 .* r1n\[1-2\],r2n\[1-2\]", rackbank("jobs").stdout)
+        row = re.compile(r"web +4 +0 .* r1n\[1-2\],r2n\[1-2\]")
+        eventually(lambda: row.search(rackbank("jobs").stdout))
         assert as_json("jobs", "--user=nobody") == {"jobs": [], "leases": []}
     Jobs().wait(job)

@@ -91,7 +91,8 @@ def check_dev_cluster(cleanup):
     rackbank("dev", "down")
     assert [child.wait(10) for child in work] == [-signal.SIGTERM] * len(work)
     assert not homes()
-    assert not run("systemctl", "list-units", "--all", "--no-legend", "rackbank-*").stdout
+    units = "systemctl", "list-units", "--all", "--no-legend", "rackbank-*"
+    eventually(lambda: not run(*units).stdout)  # systemd unloads them after their processes end.
     eventually(lambda: not any(Path(f"/proc/{pid}").exists() for pid in processes))  # Init reaps.
 
 
