@@ -31,7 +31,8 @@ ROOTS_MAX = 4
 
 AccountRow = tuple[float, ...]
 """An account's fields, with its age in place of `at`, since members share no clock. After the first
-eight come the keys and values of `by_root`, in turn; then two zeros and `drawn_by_root`, if any."""
+eight come the keys and values of `by_root`, in turn; then two zeros and `drawn_by_root`, if any.
+A reader ignores whatever follows two more zeros, so that a later release can add to the row."""
 
 
 @dataclass(slots=True)
@@ -131,6 +132,10 @@ def _latest(parts: dict[float, float]) -> dict[float, float]:
     return parts if len(parts) <= ROOTS_MAX else dict(sorted(parts.items())[-ROOTS_MAX:])
 
 
+def _until_zero(pairs: Iterator[tuple[float, float]]) -> dict[float, float]:
+    return dict(itertools.takewhile(lambda pair: pair[0], pairs))
+
+
 def _union(ours: dict[float, float], theirs: dict[float, float]) -> dict[float, float]:
     return _latest({key: max(ours.get(key, 0), theirs.get(key, 0)) for key in ours | theirs})
 
@@ -177,10 +182,10 @@ class PastUseLedger:
         for name, row in rows.items():
             age_s, cpus, half_life, cap, max_over, used, spent_s, debt_s, *parts = row
             pairs = zip(parts[::2], parts[1::2], strict=False)
-            by_root = dict(itertools.takewhile(lambda pair: pair[0], pairs))
+            by_root, drawn = _until_zero(pairs), _until_zero(pairs)
             settings = half_life, cap, max_over
             amounts = used, spent_s, debt_s
-            newer = UsageAccount(now - age_s, cpus, *settings, *amounts, by_root, dict(pairs))
+            newer = UsageAccount(now - age_s, cpus, *settings, *amounts, by_root, drawn)
             if older := self.accounts.get(name):
                 if older.at > newer.at:
                     older, newer = newer, older
