@@ -50,7 +50,7 @@ seccompProfile:
 {{- range $key, $value := include "rackbank.agentLabels" . | fromYaml -}}
 {{- $selector = append $selector (printf "%s=%s" $key $value) -}}
 {{- end -}}
-{{- dict "period" (float64 .Values.period) "port" (int .Values.port) "namespace" .Release.Namespace "selector" (join "," $selector) "topology_labels" .Values.topologyLabels | toJson -}}
+{{- dict "format" 1 "period" (float64 .Values.period) "port" (int .Values.port) "namespace" .Release.Namespace "selector" (join "," $selector) "topology_labels" .Values.topologyLabels | toJson -}}
 {{- end }}
 
 {{- define "rackbank.mode" -}}
