@@ -11,6 +11,7 @@
     pods.json                     this node's pods, as the API server last listed them
     kubernetes-node.json          the location that the node's labels last gave, in the chart's pods
     users.json                    the names and groups that the user directory last gave
+    notices.json                  the notices that this node has yet to deliver
     released                      present from `release` until `release --undo`
     documents/policy-7-1a2b….json each signed document received; of keyrings, only the latest
     history/                      this node's usage history, and replicas of other nodes'

@@ -1,22 +1,17 @@
 """Format 1 of a member's history: n1's own files, and its copy of n2's hours."""
 
-import base64
-import zlib
-
 import pytest
 
 from rackbank.agents.history.hours import HourReplicaStore
 from rackbank.agents.history.minutes import MinuteStore
 from rackbank.clients.history.explanation import describe_minute
-from tests.formats.frozen import frozen
+from tests.formats.frozen import unpack_frozen
 from tests.history.nodes import NOON, Node, accounts_of, seconds_in
 
 
 @pytest.fixture
 def folder(tmp_path):
-    (tmp_path / "n1").mkdir()
-    for name, text in frozen("history-1.json")["zlib_base64"].items():
-        (tmp_path / "n1" / name).write_bytes(zlib.decompress(base64.b64decode(text)))
+    unpack_frozen("history-1.json", tmp_path / "n1")
     return tmp_path / "n1"
 
 

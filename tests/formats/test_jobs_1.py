@@ -1,8 +1,6 @@
 """Format 1 of a member's jobs and leases: one job that has finished, and one that is midway."""
 
-import base64
 import os
-import zlib
 from dataclasses import replace
 
 import pytest
@@ -13,15 +11,13 @@ from rackbank.clients import BadInput
 from rackbank.scheduling.events import EraseJob, SaveJob, WriteJournal
 from rackbank.scheduling.jobs import journal
 from rackbank.scheduling.leases.task_queue import TaskOutput
-from tests.formats.frozen import frozen, unpack_frozen
+from tests.formats.frozen import unpack_frozen
 from tests.scheduling.cluster import JobCluster
 
 
 @pytest.fixture
 def folder(tmp_path):
-    (tmp_path / "jobs").mkdir()
-    for name, text in frozen("jobs-1.json")["zlib_base64"].items():
-        (tmp_path / name).write_bytes(zlib.decompress(base64.b64decode(text)))
+    unpack_frozen("jobs-1.json", tmp_path)
     return tmp_path / "jobs"
 
 

@@ -69,12 +69,22 @@ def keys(kind):
     return set(walk(schema, ""))
 
 
-@pytest.mark.parametrize("name", frozen("keys-1.json")["messages"])
-def test_messages_have_their_released_tags_and_keys(name):
-    for tag, released in frozen("keys-1.json")["messages"][name].items():
+def released_in(section):
+    """Each file has only the keys that the ones before it lack."""
+    files = "keys-1.json", "keys-0.6.json"
+    return [
+        pytest.param(*each, id=f"{f} {each[0]}")
+        for f in files
+        for each in frozen(f)[section].items()
+    ]
+
+
+@pytest.mark.parametrize(("name", "tags"), released_in("messages"))
+def test_messages_have_their_released_tags_and_keys(name, tags):
+    for tag, released in tags.items():
         assert keys(CODECS[name].kinds[tag]) >= set(released.split()), tag
 
 
-@pytest.mark.parametrize("name", frozen("keys-1.json")["files"])
-def test_files_have_their_released_keys(name):
-    assert keys(FILES[name]) >= set(frozen("keys-1.json")["files"][name].split())
+@pytest.mark.parametrize(("name", "released"), released_in("files"))
+def test_files_have_their_released_keys(name, released):
+    assert keys(FILES[name]) >= set(released.split())
