@@ -79,7 +79,7 @@ def test_caps_hold_across_restarts_and_go_after_the_last_kill(work):
         work.agent.wait()
         assert work.is_capped()
         work.start()
-    time.sleep(GRACE_S_MIN)
+        time.sleep(GRACE_S_MIN)  # Or this grace could end during the next restart.
     assert work.shells() == [shell]
     assert work.is_capped()
     work.agent.kill()
