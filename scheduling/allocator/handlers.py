@@ -77,14 +77,17 @@ class WarmUp:
         return self._is_warm
 
     def has_synced(self, sync: SyncReceiver, serial_in: Callable[[NodeHeartbeat], int]) -> bool:
-        """Whether a directory has every member's records. Only a new root waits for them."""
+        """Whether a directory has every member's records.
+
+        A new root waits for them, and so does one that members are joining, as after a partition.
+        """
         age = (self._clock.now - self._began_at) / self._clock.heartbeat_s
         is_missing = (
             serial_in(node.heartbeat) and not sync.is_complete(node.name)
             for node in (self._pool.nodes.values() if age < SYNC_WAIT_HEARTBEATS else ())
             if age < 2 * WARM_UP_HEARTBEATS or (sync.serial_of(node.name) and not node.is_silent)
         )
-        return self.is_warm() and not any(is_missing)
+        return self.is_warm() and self.may_refuse() and not any(is_missing)
 
     def _is_quiet(self) -> bool:
         """Whether nobody has asked to join lately. A new member is counted only a round later."""

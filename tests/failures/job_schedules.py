@@ -293,7 +293,7 @@ class JobSchedule(RetiringSchedule):
         return any(each and each.is_provisional for each in records)
 
     def before_retiring(self, name):
-        for job in list(self.jobs):  # A submitter may get its answer meanwhile.
+        for job in sorted({*self.jobs, *self._committed}):  # Some submitters heard nothing.
             self._read_damaged(job)
             self.cluster.seconds_until(lambda job=job: len(self._whole_copies(job)) == 3)
 

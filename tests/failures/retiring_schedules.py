@@ -108,8 +108,8 @@ class RetiringSchedule(Schedule):
             self.before_retiring(name)
             found = retiring.retire(cluster, name, drain=rng.random() < 0.5)
             assert not found["stranded"], found
-            retiring.renew(cluster, name)
             self.invariants.forget(name)
+            retiring.renew(cluster, name)
 
     def before_retiring(self, name):
         """Waits until losing the member is only one fault."""

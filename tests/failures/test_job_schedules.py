@@ -17,6 +17,10 @@ def test_a_damaged_replica_votes_while_a_new_one_has_no_copy_yet():
     JobSchedule(52).without("split_a_pair", "cut_while_down", "lose_record").run()
 
 
+def test_a_root_denies_no_job_while_the_other_side_of_a_partition_is_joining():
+    JobSchedule(422).run()
+
+
 def forgetting_what_is_taken(rebucket):
     def forget(pool, node):
         node.used = NO_RESOURCES
