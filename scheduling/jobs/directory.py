@@ -40,6 +40,8 @@ class JobEntry:
     """The members that have dropped the job, or declined it, for want of room."""
     after: tuple[str, ...] | None = None
     """The jobs that it waits for, less those that anyone knows to have succeeded."""
+    conflicting_serial: int = -1
+    """A serial under which copies list different replicas, as after a partition."""
 
 
 class JobDirectory:
@@ -149,6 +151,9 @@ class JobDirectory:
             entry.after = shared(tuple(each for each in summary.after if each in awaited))
         known, is_master = entry.summary, summary.progress.master == replica
         entry.is_cancelled |= _is_provisional(summary) and summary.progress.state == "cancelled"
+        is_same_serial = summary.copy and known.copy and summary.copy.serial == known.copy.serial
+        if summary.copy and is_same_serial and summary.replicas.keys() != known.replicas.keys():
+            entry.conflicting_serial = summary.copy.serial
         if _supersedes(summary, known, is_master=is_master):
             if summary != known:
                 self._count_unfinished(known, -1)

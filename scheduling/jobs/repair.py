@@ -212,7 +212,7 @@ class JobRepair:
             added += departures.choose(seed, kept, avoid.union(entry.dropped_by), wanted)
         names = [*kept, *added, *filter(departures.is_up, leaving)][:REPLICAS]
         serial = summary.copy.serial if summary.copy else 0
-        if set(names) != summary.replicas.keys():
+        if set(names) != summary.replicas.keys() or serial == entry.conflicting_serial:
             serial += 1 + tries
             # The others learn of the new list once one of these has shown that it took the job.
             due = [name for name in names if name in added] or [source]
