@@ -194,6 +194,8 @@ class VmDirectory:
         """Drops spare copies once nobody can bring back an earlier record. True if any was."""
         vm = entry.vm
         involved = {*vm.replicas, *vm.former_members, *entry.copies, vm.primary, vm.node} - {""}
+        if vm.operation or vm.target:  # A migration's target needs its copy.
+            return False
         if not (self._is_old(vm) or all(map(self._is_synced, involved))):
             return False
         spare = [n for n in entry.copies if n not in self._members_needing(vm) and self._is_up(n)]

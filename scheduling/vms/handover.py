@@ -141,7 +141,7 @@ class HandoverCoordinator:
         # The target may have passed the VM on long ago and forgotten it, so ask the replicas.
         if newest := vm if is_sure else (yield from read_latest(replace(vm, replicas=replicas))):
             self._records.update(newest)
-            yield from self._clear_target(vm)
+            yield from self._clear_target(vm, reply)
 
     @contextmanager
     def _lease_owner(self) -> Iterator[str]:
@@ -229,7 +229,7 @@ class HandoverCoordinator:
             if (timeouts := 0 if reply == RetryLater() else timeouts + 1) >= TIMEOUTS_MAX:
                 raise Failure(in_doubt_message(handover))
         if isinstance(reply, InstanceFailed):
-            yield from self._clear_target(handover)
+            yield from self._clear_target(handover, reply)
             raise Failure(f"on {lease.node}: {reply.text}")
         self._records.update(reply.vm)
         if handover.lease != reply.vm.lease:
@@ -238,8 +238,13 @@ class HandoverCoordinator:
             raise Failure(f"on {lease.node}: {reply.text or 'it was destroyed or restarted'}")
         return reply.vm
 
-    def _clear_target(self, handover: VmRecord) -> Coroutine[None]:
+    def _clear_target(self, handover: VmRecord, reply: InstanceFailed) -> Coroutine[None]:
+        """Resumes the guest, or stops it if the target may have changed its disk since."""
+        assert handover.target
         vm = self._records.next_version(handover, target=None, operation="")
+        if vm.is_live and reply.may_have_run:
+            reason = f"{handover.target.node} lost its state while it was taking the VM over"
+            vm = self._records.next_inactive(handover, "stopped", reason=reason)
         if (yield from self._records.update_durably(vm)) and vm.is_live:
             yield from self._instances.restore_run_state(vm)
 

@@ -110,6 +110,9 @@ class VmInstances:
             instance.launched = result
             if prepare.mode == "resume":
                 result = yield io_requests.RestoreMemory(lease, vm)
+            if prepare.mode == "migrate":
+                is_noted = yield from self.records.note_migration(vm, lease)
+                result = result if is_noted else IoFailure("its record couldn't be stored")
         if isinstance(result, IoFailure):
             yield from self.kill(lease)
             if prepare.mode == "create":
@@ -132,7 +135,7 @@ class VmInstances:
         return Done()
 
     def commit_handover(self, commit: CommitHandover) -> Coroutine[VmResult | InstanceFailed]:
-        """After the reply `InstanceFailed`, the instance has never run and never will."""
+        """After the reply `InstanceFailed`, the instance never runs, though it `may_have_run`."""
         instance, vm = self.by_lease.get(commit.lease.id), commit.vm
         if vm and instance and instance.is_loaded and instance.launched and not instance.is_killed:
             instance.expires_at = math.inf
@@ -152,7 +155,9 @@ class VmInstances:
             yield from self.kill(instance.lease)
         if (known := self.records.by_id.get(commit.id)) and known.version > commit.version:
             return VmResult(known, self.exit_reasons.get(known.id, ""))
-        return InstanceFailed("its instance had ended, or the node's disk is full")
+        is_unknown = self.records.incoming_leases.get(commit.id) != commit.lease.id
+        text = "its instance had ended, or the node's disk is full"
+        return InstanceFailed(text, may_have_run=is_unknown)
 
     def set_run_state(self, vm: VmRecord, *, running: bool) -> Coroutine[IoFailure | None]:
         instance = self.by_lease.get(vm.lease)

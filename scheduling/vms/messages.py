@@ -118,6 +118,8 @@ class StoredVm:
 
     vm: VmRecord
     promised: Count = 0
+    incoming_lease: str = ""
+    """The lease of the last migration to this member. No other member can restore this field."""
 
 
 @message("Census")
@@ -327,3 +329,5 @@ class InstanceFailed:
 
     text: str
     is_permanent: bool = False
+    may_have_run: bool = False
+    """Set by a migration's target that has lost its state, and so can't say that it never ran."""

@@ -43,6 +43,7 @@ class VmRecordStore:
     """Set by `VmInstances`. It is called with each new record and the previous one."""
     by_id: dict[str, VmRecord] = field(default_factory=dict)
     _promised: dict[str, int] = field(default_factory=dict)
+    incoming_leases: dict[str, str] = field(default_factory=dict)
     _unsaved: set[str] = field(default_factory=set)
     _saving: dict[str, VmRecord] = field(default_factory=dict)
     """Records on their way to the disk. Nobody may learn of them before they are stored."""
@@ -75,6 +76,7 @@ class VmRecordStore:
                 vm = replace(vm, serial=vm.serial + skipped)
                 self._rpc.submit(SaveVm(replace(stored, vm=vm)))
             self.by_id[vm.id], self._promised[vm.id] = vm, stored.promised
+            self.incoming_leases[vm.id] = stored.incoming_lease
         if self.by_id:
             self.send_full_sync()
 
@@ -121,11 +123,18 @@ class VmRecordStore:
         self.update(vm)
         return VmVote((yield self._save(vm.id)) is not None, self._stored(vm.id))
 
+    def note_migration(self, vm: VmRecord, lease: str) -> Coroutine[bool]:
+        """Stores that the VM is on its way here, to show later that the disk has lost nothing."""
+        self.update(vm)
+        self.incoming_leases[vm.id] = lease
+        return (yield self._save(vm.id)) is not None
+
     def drop(self, message: messages.DropVmRecord) -> None:
         vm = self.by_id.get(message.id)
         if vm and vm.version == message.version and vm.id not in self._saving:
             del self.by_id[vm.id]
             self._promised.pop(vm.id, None)
+            self.incoming_leases.pop(vm.id, None)
             self._rpc.submit(EraseVm(vm.id))
             self._send_sync(dropped=(vm.id,))
 
@@ -159,7 +168,8 @@ class VmRecordStore:
 
     def _save(self, vm_id: str) -> SaveVm | EraseVm:
         vm = self._saving.get(vm_id) or self.by_id.get(vm_id)
-        return SaveVm(StoredVm(vm, self._promised.get(vm_id, 0))) if vm else EraseVm(vm_id)
+        promised, incoming = self._promised.get(vm_id, 0), self.incoming_leases.get(vm_id, "")
+        return SaveVm(StoredVm(vm, promised, incoming)) if vm else EraseVm(vm_id)
 
     def _send_sync(
         self,

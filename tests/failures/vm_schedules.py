@@ -67,20 +67,17 @@ class VmSchedule(RetiringSchedule):
         """Fails one of the members involved, at some step of the handover."""
         cluster, rng = self.cluster, self._rng
         story, deadline = self.command(via), cluster.now + rng.choice([0.2, 1, 4, 4, 4])
-
-        def handovers():
-            records = (
-                p.vm for post in cluster.scheduler_hosts.values() for p in post.disk.vms.values()
-            )
-            return [vm for vm in records if vm.target]
-
-        while cluster.now < deadline and not handovers():
+        while cluster.now < deadline and not self._handovers():
             cluster.world.clock.run_until(cluster.now + 0.002)
         cluster.world.clock.run_until(cluster.now + rng.choice([0, 0.012]) * rng.random())
-        parties = [name for vm in handovers() for name in (vm.primary, vm.target.node)]
+        parties = [name for vm in self._handovers() for name in (vm.primary, vm.target.node)]
         parties = parties or [via, *(each.host.name for each in cluster.monitors.guests.values())]
         fault = rng.choice([self.kill, self.crash, self.partition, self.cut, self.pause])
         return f"{story}; {fault.__name__} {fault(rng.choice(parties))}"
+
+    def _handovers(self):
+        disks = (post.disk for post in self.cluster.scheduler_hosts.values())
+        return [each.vm for disk in disks for each in disk.vms.values() if each.vm.target]
 
     def end(self, via):
         self.harmed.add(name := self._rng.choice(NAMES))
@@ -107,6 +104,7 @@ class VmSchedule(RetiringSchedule):
         if self._wipes < self.wipes_max:
             self.crash(name)
             self.has_lost_a_node = True
+            self.harmed |= {vm.name for vm in self._handovers() if vm.target.node == name}
         return super().wipe(name)
 
     def _harm(self, node):

@@ -120,6 +120,21 @@ def test_a_migration_that_fails_halfway_leaves_the_vm_running_at_the_source(clus
     assert len(cluster.monitors.guests) == len(cluster.vm_leases()) == 1
 
 
+def test_outdated_memory_is_never_resumed_after_the_target_has_lost_its_disk(cluster):
+    migrate_until_in_doubt(cluster)
+    cluster.step_until(lambda: cluster.scheduler_hosts[TARGET].scheduler.vms.instances.busy)
+    cluster.partition([TARGET])
+    cluster.step_until(lambda: cluster.monitors.running("v") == [TARGET])
+    cluster.schedulers.crash(TARGET)
+    cluster.members.wipe(TARGET)
+    cluster.heal()
+    cluster.members.start(TARGET)
+    cluster.sleep(25)
+    assert where(cluster) == ("stopped", SOURCE, [])
+    assert "r3n2 lost its state" in cluster.vms()["v"]["reason"]
+    assert cluster.do("start", "v")["state"] == "running"
+
+
 @pytest.mark.parametrize("has_run", [False, True])
 def test_in_doubt_a_vm_stays_paused_at_the_source_until_the_target_answers(cluster, has_run):
     replies = migrate_until_in_doubt(cluster)
