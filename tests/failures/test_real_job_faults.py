@@ -56,7 +56,7 @@ def test_a_job_finishes_although_the_root_its_master_and_a_worker_die(up, tmp_pa
     for victim in (root, lambda: Jobs().status(job["id"])["master"], lambda: worker):
         done = eventually(lambda: [Jobs().status(job["id"])["succeeded"]])[0]
         eventually(lambda done=done: Jobs().status(job["id"])["succeeded"] > done + 5)
-        results = [each.task for each in Jobs().logs(job["id"]) if isinstance(each, Result)]
+        results = [e.task for e in Jobs().logs(job["id"]) if isinstance(e, Result) and e.counts]
         starts = Counter(map(int, (tmp_path / "starts").read_text().split()))
         recorded = {task: starts[task] for task in results} | recorded
         rackbank("dev", "kill", name := eventually(victim))
