@@ -215,7 +215,8 @@ class JobRepair:
         if set(names) != summary.replicas.keys() or serial == entry.conflicting_serial:
             serial += 1 + tries
             # The others learn of the new list once one of these has shown that it took the job.
-            due = [name for name in names if name in added] or [source]
+            due = [name for name in names if name in added]
+            due = due or ([source] if source in names else [*filter(departures.is_up, names)])
         else:
             due = [
                 name

@@ -21,8 +21,9 @@ def test_a_root_denies_no_job_while_the_other_side_of_a_partition_is_joining():
     JobSchedule(422).run()
 
 
-def test_copies_agree_on_the_replicas_after_two_roots_have_chosen_different_ones():
-    JobSchedule(573).run()
+@pytest.mark.parametrize("seed", [573, 2976])
+def test_copies_agree_on_the_replicas_after_two_roots_have_chosen_different_ones(seed):
+    JobSchedule(seed).run()
 
 
 def forgetting_what_is_taken(rebucket):
