@@ -3,6 +3,7 @@
 import pytest
 
 from rackbank.scheduling.vms.handover import HandoverCoordinator
+from rackbank.scheduling.vms.messages import InstanceFailed
 from tests.failures.vm_schedules import VmSchedule
 from tests.scheduling.cluster import Refused
 
@@ -18,9 +19,10 @@ def test_a_record_reaches_a_disk_that_was_full():
 
 @pytest.mark.slow
 def test_the_schedules_catch_a_primary_that_gives_up_on_a_silent_target(monkeypatch):
-    monkeypatch.setattr(
-        HandoverCoordinator, "resolve", lambda self, vm, **_: self._clear_target(vm)
-    )
+    def give_up(self, vm, **_):
+        return self._clear_target(vm, InstanceFailed("assumed"))
+
+    monkeypatch.setattr(HandoverCoordinator, "resolve", give_up)
 
     def complaints():
         """The fault breaks other invariants too, in schedules that may come first."""
