@@ -11,7 +11,14 @@ from rackbank.hierarchy.wire.messages import Count
 from rackbank.hierarchy.wire.requests import Done
 from rackbank.scheduling.jobs import messages as jobs
 from rackbank.scheduling.jobs import orders
-from rackbank.scheduling.jobs.orders import CopyJob, DropJob, ParkJob, ReplaceReplica, StopJob
+from rackbank.scheduling.jobs.orders import (
+    CopyJob,
+    DropJob,
+    ParkJob,
+    ReplaceReplica,
+    StopJob,
+    UndoReplacement,
+)
 from rackbank.scheduling.leases import messages as leases
 from rackbank.scheduling.staging import messages as staging
 from rackbank.scheduling.vms import messages as vms
@@ -39,7 +46,7 @@ _ToDirectory = jobs.JobSync | vms.VmSync | vms.VmChanged | staging.CacheReport
 ToAllocator = _Heartbeat | _FromOwner | staging.InputBacklog | _ToDirectory
 ToNode = leases.CreateLease | leases.EvictLease | leases.RenewLease | leases.ReleaseLease
 ToOwner = leases.AllocateResponse | leases.LeaseStatus | leases.LeaseEnded
-RepairOrder = ReplaceReplica | CopyJob | DropJob | StopJob | ParkJob
+RepairOrder = ReplaceReplica | UndoReplacement | CopyJob | DropJob | StopJob | ParkJob
 ToJobServer = jobs.AppendEntries | jobs.AppendEntriesReply | RepairOrder
 ToStager = staging.StageFile | staging.WantedFiles | staging.ThrottleUplink
 ToVmServer = vms.UpdateVmRecord | vms.DropVmRecord | vms.ChangeReplicas

@@ -84,6 +84,14 @@ class ReplicaSet:
     def version(self) -> tuple[int, int]:
         return self.epoch, self.serial
 
+    def before_joining(self, new: str, old: str, address: str) -> "ReplicaSet | None":
+        """A later set with `old` in place of `new`, unless `new` wasn't the last to join."""
+        if self.joined.get(new) != self.serial:
+            return None
+        addresses = {name: at for name, at in self.addresses.items() if name != new}
+        joined = {name: at for name, at in self.joined.items() if name != new}
+        return ReplicaSet({**addresses, old: address}, self.epoch, self.serial + 1, joined)
+
 
 @message()
 class ReplicaState:

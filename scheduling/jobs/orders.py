@@ -33,6 +33,21 @@ class ReplaceReplica:
 
 
 @message()
+class UndoReplacement:
+    """The root's order to take `old` back in place of `new`, which never got its copy.
+
+    It goes to the one replica that is left when the third has stopped for good.
+    """
+
+    job: Id
+    serial: Count
+    old: str
+    new: str
+    address: Address
+    """That of `old`."""
+
+
+@message()
 class CopyJob:
     """The root's order to have a finished job as `source` has it, and to note its replicas."""
 

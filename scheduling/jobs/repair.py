@@ -14,7 +14,13 @@ from rackbank.scheduling.departures import Backoff, Departures
 from rackbank.scheduling.environment import SchedulerClock, SchedulerOutbox
 from rackbank.scheduling.jobs import messages
 from rackbank.scheduling.jobs.directory import JobDirectory, JobEntry
-from rackbank.scheduling.jobs.orders import CopyJob, DropJob, ReplaceReplica, StopJob
+from rackbank.scheduling.jobs.orders import (
+    CopyJob,
+    DropJob,
+    ReplaceReplica,
+    StopJob,
+    UndoReplacement,
+)
 from rackbank.scheduling.jobs.parking import JobParking
 from rackbank.scheduling.leases.messages import ReleaseLease
 from rackbank.scheduling.limits import REPLICAS
@@ -180,6 +186,12 @@ class JobRepair:
         leaving += lacking if tries >= TRIES_PER_MEMBER else []
         if len(up) < quorum:
             return None
+        former = [n for n in copies.keys() - replicas.keys() if copies[n].serial == serial - 1]
+        is_stuck = len(whole) == len(lacking) == 1 and lacking[0] not in entry.copies
+        # A stopped replica can't make a majority with the new one any more.
+        if is_stuck and len(former) == 1 and any(map(departures.is_stopped, replicas)):
+            address = departures.address(former[0])
+            return [(whole[0], UndoReplacement(job, serial, former[0], lacking[0], address))]
         if leaving or len(replicas) < REPLICAS:
             old = leaving[0] if len(replicas) == REPLICAS else ""
             seed, kept = f"{job} {tries // TRIES_PER_MEMBER}", replicas.keys() - {old}

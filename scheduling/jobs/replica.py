@@ -21,7 +21,7 @@ from rackbank.scheduling.jobs import dependencies, journal, messages
 from rackbank.scheduling.jobs.interning import shared, shared_addresses
 from rackbank.scheduling.jobs.lost_records import RecordLoss, find_record
 from rackbank.scheduling.jobs.messages import AppendEntries, AppendFault, JobProgress, ReplicaSet
-from rackbank.scheduling.jobs.orders import FetchJob, FetchRecord, JobChunk
+from rackbank.scheduling.jobs.orders import FetchJob, FetchRecord, JobChunk, UndoReplacement
 from rackbank.scheduling.jobs.tasks import ResultTotals
 from rackbank.scheduling.links import PeerReply
 from rackbank.scheduling.rpc import Call, SchedulerRpc
@@ -258,6 +258,10 @@ class JobReplica:
         if self.is_sound:
             record = replace(with_replicas(self.record, alone), promised=epoch)
             yield from self._exclusively(self._save(record))
+
+    def undo_replacement(self, order: UndoReplacement) -> Coroutine[None]:
+        if earlier := self.replica_set.before_joining(order.new, order.old, order.address):
+            yield from self._exclusively(self._save(with_replicas(self.record, earlier)))
 
     def abandon(self, state: messages.JobState, failure: str = "") -> Coroutine[None]:
         """Ends the job provisionally, with the results that this journal has."""

@@ -26,6 +26,7 @@ from rackbank.scheduling.jobs.orders import (
     JobChunk,
     ParkJob,
     StopJob,
+    UndoReplacement,
 )
 from rackbank.scheduling.jobs.replica import MASTER_TIMEOUT_HEARTBEATS, JobReplica
 from rackbank.scheduling.jobs.reporter import JobReporter, summarize
@@ -198,6 +199,9 @@ class JobServer:
             self._rpc.start(self._stop(replica, alone=True))
         elif order.serial != replica.replica_set.serial or replica.record.final:
             pass
+        elif isinstance(order, UndoReplacement):
+            self._stop_master(order.job)
+            self._rpc.start(replica.undo_replacement(order))
         elif not order.new:
             is_safe = order.is_stopped or replica.was_master
             if is_safe and replica.addresses.keys() == {order.old, self._member.name}:

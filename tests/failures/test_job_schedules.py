@@ -26,6 +26,11 @@ def test_copies_agree_on_the_replicas_after_two_roots_have_chosen_different_ones
     JobSchedule(seed).run()
 
 
+@pytest.mark.parametrize("seed", [2079, 2182])
+def test_a_replaced_replica_is_taken_back_if_another_stops_before_the_new_one_has_a_copy(seed):
+    JobSchedule(seed).run()
+
+
 def forgetting_what_is_taken(rebucket):
     def forget(pool, node):
         node.used = NO_RESOURCES
