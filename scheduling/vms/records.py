@@ -70,13 +70,13 @@ class VmRecordStore:
         """Skips serials, because peers may have seen later records than the disk has."""
         for stored in recovered:
             vm = stored.vm
+            self.by_id[vm.id], self._promised[vm.id] = vm, stored.promised
+            self.incoming_leases[vm.id] = stored.incoming_lease
             is_active = vm.is_live or vm.state == "starting"
             if is_active and vm.primary == self._member.name and not vm.target:
                 skipped = self._rng.randrange(_SERIALS_SKIPPED, 2 * _SERIALS_SKIPPED)
-                vm = replace(vm, serial=vm.serial + skipped)
-                self._rpc.submit(SaveVm(replace(stored, vm=vm)))
-            self.by_id[vm.id], self._promised[vm.id] = vm, stored.promised
-            self.incoming_leases[vm.id] = stored.incoming_lease
+                self.by_id[vm.id] = replace(vm, serial=vm.serial + skipped)
+                self._rpc.start(self._save_until_stored(vm.id))
         if self.by_id:
             self.send_full_sync()
 

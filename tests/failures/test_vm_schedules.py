@@ -17,6 +17,10 @@ def test_a_record_reaches_a_disk_that_was_full():
     VmSchedule(38).without("split_a_pair").run()
 
 
+def test_a_record_reaches_a_disk_that_was_full_when_its_primary_restarted():
+    VmSchedule(3318).run()
+
+
 @pytest.mark.slow
 def test_the_schedules_catch_a_primary_that_gives_up_on_a_silent_target(monkeypatch):
     def give_up(self, vm, **_):
