@@ -37,6 +37,7 @@ def pytest_collection():
         return (yield)
     finally:
         gc.freeze()
+        gc.set_threshold(50_000)  # Simulations make many objects, and few cycles.
         gc.enable()
 
 

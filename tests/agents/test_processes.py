@@ -144,6 +144,7 @@ def test_a_caller_cannot_claim_to_be_root_and_http_is_nobody_at_all():
     assert trio.run(handlers.ask, "GetUsers") == {"uid": None, "gids": ()}
 
 
+@pytest.mark.slow
 def test_top_by_user_shows_work_on_every_node_once(up, tmp_path):
     port = free_port()
     up("--racks=1", "--nodes=2", f"--http={port}")

@@ -88,6 +88,7 @@ def test_a_service_whose_threads_wake_together_costs_no_class_its_due(up):
     assert typical(lambda: Cluster().explain("web")["demand"]) < 0.2
 
 
+@pytest.mark.slow
 @TWO_CPUS
 def test_shares_hold_on_a_node_that_is_a_quota_on_more_cpus():
     plan = make_plan(1, 1, 0.4, signals=False, pressure=True)

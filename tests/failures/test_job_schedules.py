@@ -6,9 +6,10 @@ from rackbank.scheduling.jobs.tasks import TaskArray
 from rackbank.scheduling.leases.table import LeaseTable
 from rackbank.scheduling.resources import NO_RESOURCES
 from tests.failures.job_schedules import JobSchedule
+from tests.failures.seeds import seeds
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", seeds(quick=12, total=30))
 def test_jobs_finish_with_one_result_for_each_task_through_random_faults(seed):
     JobSchedule(seed).run()
 
@@ -39,6 +40,7 @@ def forgetting_what_is_taken(rebucket):
     return forget
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("breaks", "complaint"),
     [

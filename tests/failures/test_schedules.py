@@ -5,9 +5,10 @@ import pytest
 from rackbank.hierarchy.documents.distribution import DocumentSync
 from rackbank.hierarchy.tree import manager, membership
 from tests.failures.schedules import Schedule, main
+from tests.failures.seeds import seeds
 
 
-@pytest.mark.parametrize("seed", range(100))
+@pytest.mark.parametrize("seed", seeds(quick=50, total=100))
 def test_invariants_hold_through_random_faults_and_the_tree_recovers(seed):
     Schedule(seed).run()
 

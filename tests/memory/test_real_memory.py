@@ -78,6 +78,7 @@ def test_a_lower_limit_kills_nothing_until_a_process_outgrows_it(start, tmp_path
     assert limit() > 2**30
 
 
+@pytest.mark.slow
 def test_a_job_keeps_its_own_limit_within_its_classs(start):
     mount = find_folders(path="/")["memory"]
     show = f"cat {mount}$(grep :memory: /proc/self/cgroup | cut -d: -f3)/memory.stat"

@@ -180,6 +180,7 @@ def test_static_nodes_keep_plain_weights():
     assert usage(static=False) == pytest.approx({"a": 12, "b": 4}, abs=0.05)
 
 
+@pytest.mark.slow
 def test_a_sample_stands_for_a_large_cluster_and_keeps_a_rare_class():
     tried = policy(CASES["all at once"] | {"rare": ""})
     nodes = scattered(list(tried.leaves)[:-1], 5000, 1)

@@ -75,7 +75,13 @@ def played(text, algorithm="banking"):
     return simulate(parse_scenario(text, "test"), algorithm_factory(algorithm))
 
 
-@pytest.mark.parametrize("name", ["paper-example", *(f"paper-{number}" for number in range(1, 6))])
+@pytest.mark.parametrize(
+    "name",
+    [
+        *(f"paper-{name}" for name in ("example", 1, 2, 3, 4)),
+        pytest.param("paper-5", marks=pytest.mark.slow),
+    ],
+)
 def test_the_papers_tests_settle_within_five_periods_and_end_within_a_fifth_of_a_point(name):
     for errors in errors_by_change(built_in(name)):
         assert periods_to_settle(errors) <= 5 * load_scenario(name).timing.manager_rounds

@@ -14,6 +14,7 @@ from tests.real import as_json, eventually, free_port, rackbank
 from tests.web.harness import fetch
 
 
+@pytest.mark.slow
 def test_the_api_answers_as_the_commands_do(up, tmp_path):
     done, loads = up("--racks", 2, "--nodes", 1, "--signals", "--http", "--json")
     port, cluster = urlsplit(json.loads(done.stdout)["url"]).port, Cluster()
