@@ -1,10 +1,11 @@
 """What an idle agent costs, and how soon `status` answers.
 
-    python -m benchmarks.idle [tree] [server] [status] [--seconds 30]
+    python -m benchmarks.idle [tree] [server] [floor] [status] [--seconds 30]
 
 The policy has templates and past use, and jobs are off in one way and then in the other.
 In `tree`, four agents form a tree as `dev up` starts them, and three classes sleep on each.
 In `server`, one agent is the whole cluster, and has adopted three users' sleeping logins.
+The `floor` is a Trio program that only wakes in each period, and reads the machine's CPU time.
 """
 
 import argparse
@@ -38,6 +39,14 @@ match.groups = ["lab"]
 JOBS_OFF = {"no `[jobs]`": "", "`enabled = false`": "[jobs]\nenabled = false\n"}
 USERS = "ana", "bo", "cy"
 WORK_THEN_SLEEP = *BRIEF_WORK[:-1], f"{BRIEF_WORK[-1]}00"
+FLOOR = """\
+import pathlib, trio
+async def main():
+    while True:
+        await trio.sleep(0.5)
+        pathlib.Path("/proc/stat").read_text()
+trio.run(main)
+"""
 SETTLE_S = 10
 RUNS = 20
 
@@ -51,19 +60,32 @@ def median_s(command: list[str]) -> float:
     return statistics.median(taken)
 
 
+def costs(pids: list[int], seconds: float) -> list[tuple[str, str]]:
+    """Each process's resident memory, and its use of a core."""
+    processes = [psutil.Process(pid) for pid in pids]
+    time.sleep(SETTLE_S)
+    before = [cpu_time_s(each) for each in processes]
+    time.sleep(seconds)
+    return [
+        (f"{each.memory_info().rss / 1e6:.1f}", f"{(cpu_time_s(each) - used_s) / seconds:.2%}")
+        for each, used_s in zip(processes, before, strict=True)
+    ]
+
+
 def watch(cluster: Cluster, case: str, seconds: float) -> None:
     status = cluster.status()
-    agents = {member["name"]: psutil.Process(member["pid"]) for member in status["members"]}
-    time.sleep(SETTLE_S)
-    before = {name: cpu_time_s(agent) for name, agent in agents.items()}
-    time.sleep(seconds)
-    for name, agent in agents.items():
+    pids = {member["name"]: member["pid"] for member in status["members"]}
+    for name, cost in zip(pids, costs([*pids.values()], seconds), strict=True):
         seats = [each["domain"] for each in status["managers"] if each["member"] == name]
-        megabytes, cores = (
-            agent.memory_info().rss / 1e6,
-            (cpu_time_s(agent) - before[name]) / seconds,
-        )
-        print_row(case, name, " ".join(seats), f"{megabytes:.1f}", f"{cores:.2%}")
+        print_row(case, name, " ".join(seats), *cost)
+
+
+def watch_floor(seconds: float) -> None:
+    with subprocess.Popen([sys.executable, "-c", FLOOR]) as floor:
+        try:
+            print_row("", "the floor", "", *costs([floor.pid], seconds)[0])
+        finally:
+            floor.kill()
 
 
 def tree(case: str, seconds: float) -> None:
@@ -99,13 +121,15 @@ def time_status() -> None:
 def main() -> None:
     sections = {"tree": tree, "server": server}
     parser = argparse.ArgumentParser(description=__doc__)
-    accept_any_of(parser, "SECTION", [*sections, "status"])
+    accept_any_of(parser, "SECTION", [*sections, "floor", "status"])
     parser.add_argument("--seconds", type=float, default=30)
     arguments = parser.parse_args()
     print_header("jobs", "agent", "manages", "MB resident", "of a core")
     for name, section in sections.items():
         for case in JOBS_OFF if name in arguments.chosen else ():
             section(case, arguments.seconds)
+    if "floor" in arguments.chosen:
+        watch_floor(arguments.seconds)
     if "status" in arguments.chosen:
         time_status()
 
