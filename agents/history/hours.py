@@ -214,7 +214,7 @@ class HourReplicaStore(HourStore):
             write_metadata(sql, "wards", sources)
         return complete_to
 
-    def record_retired(self, retired: queries.RecordRetired) -> None:
+    def store_retired_nodes(self, retired: queries.StoreRetiredNodes) -> None:
         with self.database.transaction() as sql:
             queries.widen_spans(spans := read_metadata(sql, "retired"), retired.spans)
             write_metadata(sql, "retired", queries.latest_spans(spans, retired.since))

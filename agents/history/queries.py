@@ -97,7 +97,7 @@ class MoveReplica:
 
 
 @message("history.retired")
-class RecordRetired:
+class StoreRetiredNodes:
     """Gives a member the nodes that are gone, each with the span in which it may have run."""
 
     spans: dict[str, list[int]]
@@ -115,7 +115,7 @@ class ReviewHours:
 
 
 HistoryRead = GetSeries | GetMinute | GetHours
-DiskQuery = HistoryRead | GetDecayedUsage | StoreHours | DropHours | ListVolumes | RecordRetired
+DiskQuery = HistoryRead | GetDecayedUsage | StoreHours | DropHours | ListVolumes | StoreRetiredNodes
 PeerQuery = FetchHours | MoveReplica | ReviewHours
 """The member answers these by asking its peers."""
 HistoryQuery = DiskQuery | PeerQuery

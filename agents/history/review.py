@@ -71,7 +71,7 @@ class HoursReview:
             for name in alive:
                 nursery.start_soon(self._list_volumes, name)
         async with trio.open_nursery() as nursery:
-            self._record_retired(nursery, forgotten)
+            self._store_retired_nodes(nursery, forgotten)
             for (node, volume), copies in self._copies.items():
                 nursery.start_soon(self._repair_volume, node, volume, copies)
         async with trio.open_nursery() as nursery:
@@ -192,7 +192,7 @@ class HoursReview:
             if is_covered and name != replica and not copy.is_own:
                 await self._ask(name, queries.DropHours(volume))
 
-    def _record_retired(self, nursery: trio.Nursery, forgotten: Collection[str]) -> None:
+    def _store_retired_nodes(self, nursery: trio.Nursery, forgotten: Collection[str]) -> None:
         """Spreads the list of nodes that are gone, each with the span in which it may have run."""
         retired: dict[str, list[int]] = {}
         for each in self._listings.values():
@@ -213,5 +213,5 @@ class HoursReview:
             gone = [n for n in each["wards"] if n in self._gone or n not in self._members]
             if gone or (name in targets and retired != each["retired"]):
                 nursery.start_soon(
-                    self._ask, name, queries.RecordRetired(retired, gone, self._since)
+                    self._ask, name, queries.StoreRetiredNodes(retired, gone, self._since)
                 )

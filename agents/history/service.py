@@ -90,7 +90,7 @@ class HistoryService:
             queries.DiskQuery,
             {
                 queries.ListVolumes: self._list_volumes,
-                queries.RecordRetired: self._record_retired,
+                queries.StoreRetiredNodes: self._store_retired_nodes,
                 queries.GetSeries: lambda query: self._minutes.series(query.since, query.until),
                 queries.GetMinute: lambda query: self._minutes.at(query.at),
                 queries.GetHours: self._get_hours,
@@ -278,8 +278,8 @@ class HistoryService:
             "retired": copies.metadata("retired"),
         }
 
-    def _record_retired(self, query: queries.RecordRetired) -> Json:
-        self._replicas.record_retired(query)
+    def _store_retired_nodes(self, query: queries.StoreRetiredNodes) -> Json:
+        self._replicas.store_retired_nodes(query)
         return {"noted": True}
 
     def _drop_hours(self, query: queries.DropHours) -> Json:
