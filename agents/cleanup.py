@@ -82,16 +82,24 @@ class CleanupProcess:
             raise Failure(f"{state / _LOCK} is held by a `release` that is stuck; end that first")
         self._is_enforcing = (state / _PID).exists()
         """Whether this agent, or an earlier one, has left weights or quotas in force."""
+        self._limits_work = False
+        """Whether any work is under the node's own quota."""
         self._changed = trio.Event()
         self._child: subprocess.Popen[bytes] | None = None
         self._is_supervised = "INVOCATION_ID" in os.environ or os.getpid() == 1
         """Whether the agent's children may be killed when it exits, as in a unit or a container."""
 
-    def on_enforce(self, controls: Controls | None, *, has_work: bool) -> None:
-        """Notes whether there would be anything to undo if the agent ended now."""
-        is_enforcing = bool(controls and controls.weights) or (self._limits_node and has_work)
+    def on_enforce(self, controls: Controls | None) -> None:
+        """Notes whether there would be weights to undo if the agent ended now."""
+        is_enforcing = bool(controls and controls.weights)
         if is_enforcing != self._is_enforcing:
             self._is_enforcing = is_enforcing
+            self._changed.set()
+
+    def on_work(self, has_work: bool) -> None:
+        """Notes whether the agent's own cgroups have work, which the node's quota would hold."""
+        if self._limits_node and has_work != self._limits_work:
+            self._limits_work = has_work
             self._changed.set()
 
     async def run(self) -> None:
@@ -125,7 +133,11 @@ class CleanupProcess:
 
     def _is_needed(self) -> bool:
         saved = (self._state / name for name in (ORIGINALS, MEMORY_ORIGINALS))
-        return self._is_enforcing or any(os.access(each, os.F_OK) for each in saved)
+        return (
+            self._is_enforcing
+            or self._limits_work
+            or any(os.access(each, os.F_OK) for each in saved)
+        )
 
     def _dismiss(self) -> None:
         dismiss_cleanup(self._state)

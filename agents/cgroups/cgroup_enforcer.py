@@ -4,7 +4,7 @@ import contextlib
 import math
 import os
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Protocol
 
@@ -97,9 +97,13 @@ class CgroupEnforcer:
         use_pressure: bool,
         stat_path: str = "/proc/stat",
         in_pod: bool = False,
+        on_work: Callable[[bool], None] = lambda _: None,
     ) -> None:
-        """An agent that is `in_pod` starts no work, and never makes its home."""
-        self._in_pod = in_pod
+        """An agent that is `in_pod` starts no work, and never makes its home.
+
+        `on_work` is told whether any class has a cgroup, without waiting for a measurement.
+        """
+        self._in_pod, self._on_work = in_pod, on_work
         self.home, self._cpus_max, self._stat_path = home, cpus, stat_path
         self._node_cpus = NodeCpus(home.work, pinned)
         self.metering = MeterContext(frozenset(), use_pressure)
@@ -113,6 +117,7 @@ class CgroupEnforcer:
         self._tethers = Tethers(home, class_cgroups(home).values())
         self._has_home = home.work.exists()
         self._quota_above = math.inf
+        on_work(bool(self._classes))
         self._resize()
         self._measured_at = time.monotonic()
         self.elapsed_s = 0.0
@@ -177,6 +182,7 @@ class CgroupEnforcer:
         return {name: (group.inode, group.usage.last) for name, group in self._classes.items()}
 
     def enforce(self, controls: Controls | None) -> None:
+        self._on_work(bool(self._classes))
         self._set_has_home((controls is not None and not self._in_pod) or bool(self._classes))
         work = self.home.work
         weights = dict.fromkeys(self._classes, work.default_weight)
@@ -203,6 +209,7 @@ class CgroupEnforcer:
         if name not in self._classes or not self._classes[name].cgroup.exists():
             self._classes[name] = self._open_class(name)
         self._classes[name].active_at = time.monotonic()
+        self._on_work(True)
         if self.memory:
             self.memory.prepare(name)
 

@@ -159,9 +159,7 @@ class Daemon:
                     self.health.controls = None if is_released else effect.controls
                     controls = self._node_quota.with_quotas(self.health.controls)
                     if self._state.record.work.get("enforcer") != "signals":
-                        self._cleanup.on_enforce(
-                            controls, has_work=bool(self._measurement.readings)
-                        )
+                        self._cleanup.on_enforce(controls)
                     self._enforcer.enforce(controls)
                     if effect.controls and effect.controls.weights:
                         self._state.record_per_thread(bool(effect.controls.threads))

@@ -110,7 +110,7 @@ async def _run(options: AgentOptions, find_seeds: Callable[[], list[str]] | None
             in_pod=bool(options.chart),
             limits_node=options.cpus is not None and not is_dev,
         )
-        enforcer, adoption_plans = open_enforcer(options, state, documents)
+        enforcer, adoption_plans = open_enforcer(options, state, documents, cleanup_process)
         if enforcer:
             cleanup.callback(enforcer.close)
         cleanup.callback(cleanup_process.close)
@@ -218,7 +218,7 @@ class _SeedResolver:
 
 
 def open_enforcer(
-    options: AgentOptions, state: StateFolder, documents: DocumentStore
+    options: AgentOptions, state: StateFolder, documents: DocumentStore, cleanup: CleanupProcess
 ) -> tuple[Enforcer | None, AdoptionPlanHandler]:
     """Opens the enforcer that the options and the machine allow."""
     if options.manager_only:
@@ -226,7 +226,7 @@ def open_enforcer(
     reason = "asked for"
     if options.signals != "always":
         try:
-            own = _open_cgroups(options, state, _is_enforcing(options, documents))
+            own = _open_cgroups(options, state, _is_enforcing(options, documents), cleanup)
         except Failure as error:
             if options.signals == "never":
                 raise
@@ -246,7 +246,9 @@ def _is_enforcing(options: AgentOptions, documents: DocumentStore) -> bool:
     return documents.modes.of(options.name) != "observe" and not is_released
 
 
-def _open_cgroups(options: AgentOptions, state: StateFolder, is_enforcing: bool) -> CgroupEnforcer:
+def _open_cgroups(
+    options: AgentOptions, state: StateFolder, is_enforcing: bool, cleanup: CleanupProcess
+) -> CgroupEnforcer:
     name = home_name(state.record.cluster_id, options.name)
     if in_pod := bool(options.chart):  # The home is never made, and only says what the node is.
         home = HomeCgroup(find_cgroup(path="/").child(name), is_scope=False)
@@ -262,6 +264,7 @@ def _open_cgroups(options: AgentOptions, state: StateFolder, is_enforcing: bool)
             pinned=options.pinned,
             use_pressure=options.use_pressure,
             in_pod=in_pod,
+            on_work=cleanup.on_work,
         )
     except OSError as error:
         leave_home(home)

@@ -15,7 +15,7 @@ from rackbank.agents.adoption.release import NodeRelease
 from rackbank.agents.cleanup import GRACE_S_MIN, CleanupProcess
 from rackbank.agents.dev.loads import SPIN, scratch_cluster
 from rackbank.agents.dev.plan import make_plan
-from tests.adoption.existing import trial_in
+from tests.adoption.existing import SLEEP, trial_in
 from tests.real import COMMAND, eventually, is_running
 
 POLICY = '[classes.web]\nshare = 1\nmax = 0.05\nmatch.units = ["web"]\n'
@@ -149,6 +149,32 @@ def test_the_quota_of_the_cpus_flag_goes_with_its_agent_and_comes_back(tmp_path,
 
 @pytest.mark.cgroups
 @pytest.mark.slow
+def test_the_quota_of_the_cpus_flag_goes_even_if_the_work_was_never_measured(tmp_path, monkeypatch):
+    monkeypatch.setenv("INVOCATION_ID", "1")
+    with trial_in(tmp_path) as trial:
+        machine = trial.machine()
+        flags = f"--cgroup={machine.path}", "--cpus=0.5"
+        trial.init(POLICY, "--period=60", "--mode=observe")
+        trial.start("n1", machine, *flags)
+        enter = [*COMMAND, "exec", f"--cluster={trial.folder}", "--class=web", "--", *SLEEP]
+        machine.processes.append(sleeper := subprocess.Popen(enter))
+        eventually(lambda: psutil.Process(sleeper.pid).cmdline() == [*SLEEP])
+        (home,) = machine.root.children()
+        node = machine.root.child(f"{home}/work")
+
+        def quotas_around_a_stop():
+            before = node.quota()
+            trial.agents["n1"].terminate()
+            trial.agents["n1"].wait()
+            return before, node.quota()
+
+        assert quotas_around_a_stop() == (0.5, None)
+        trial.start("n1", machine, *flags)  # This agent finds the work when it starts.
+        assert quotas_around_a_stop() == (0.5, None)
+
+
+@pytest.mark.cgroups
+@pytest.mark.slow
 def test_observing_ends_the_cleanup_process(work):
     work.load()
     work.trial.run("mode", "observe")
@@ -200,6 +226,7 @@ def test_an_observing_agent_cleans_up_only_after_the_cpus_flag(
     undone = []
     monkeypatch.setattr(NodeRelease, "leave_plain", lambda *_: undone.append(True))
     cleanup = CleanupProcess(tmp_path, tmp_path, 0.5, in_pod=False, limits_node=limits_node)
-    cleanup.on_enforce(None, has_work=has_work)
+    cleanup.on_work(has_work)
+    cleanup.on_enforce(None)
     cleanup.close()
     assert bool(undone) == is_undone
