@@ -103,6 +103,11 @@ class BadNodeDetector:
         now, suspects = self._clock.now, self._suspects.items()
         return tuple(name for name, n in suspects if n.withheld or now < n.avoided_until)
 
+    def is_good(self, name: str) -> bool:
+        """Whether a node has run one of the job's tasks well, and isn't suspect."""
+        node = self._nodes.get(name)
+        return bool(node and node.succeeded) and name not in self._suspects
+
     def withholds(self, owned: OwnedLease, ended: TaskEnded, *, has_failed_before: bool) -> bool:
         """Records an attempt's end, and returns whether it is a failure that awaits a verdict."""
         if ended.outcome not in _EVIDENCE:

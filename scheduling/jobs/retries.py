@@ -16,6 +16,9 @@ PAUSE_HEARTBEATS_MAX = 10
 """The pause is one heartbeat interval, and doubles with each failure of the task, up to this."""
 PATIENCE_HEARTBEATS = 30
 """A job that gets no lease on any other node for this long takes the nodes that it avoids."""
+LONG_PATIENCE_HEARTBEATS = 600
+"""The same, once for each job, where such a node may be bad: a busy cluster's only free node often
+is. It has an end because the job may be at fault, and the other nodes' work may never finish."""
 
 
 @dataclass(eq=False)
@@ -31,6 +34,7 @@ class RetryPlanner:
     def __post_init__(self) -> None:
         self._paused: list[tuple[float, int]] = []
         self._stuck_since = math.inf
+        self._has_waited_long = False
         self.avoided: tuple[str, ...] = ()
         """The nodes on which the job wants no new lease."""
         self.bad = frozenset[str]()
@@ -94,8 +98,11 @@ class RetryPlanner:
             return
         self._stuck_since = min(self._stuck_since, clock.now)
         has_no_other = set(avoided) <= set(client.response.needs_avoided)
-        if not (has_no_other or clock.has_passed(PATIENCE_HEARTBEATS, self._stuck_since)):
+        is_long = not (self._has_waited_long or all(map(self._bad_nodes.is_good, avoided)))
+        patience = LONG_PATIENCE_HEARTBEATS if is_long else PATIENCE_HEARTBEATS
+        if not (has_no_other or clock.has_passed(patience, self._stuck_since)):
             return
+        self._has_waited_long |= is_long and not has_no_other
         if failed_on:
             array.allow_anywhere()
         elif has_no_other or self._bad_nodes.trial:

@@ -121,11 +121,44 @@ def test_a_job_is_cancelled_while_failures_await_a_verdict():
     assert cluster.request(local_requests.CancelJob(job))["state"] == "cancelled"
 
 
-def test_a_failing_job_does_not_wait_long_for_nodes_that_others_fill():
-    cluster = cluster_with(lambda _, task, __: (0.01, 1) if cluster.now > 6 else (999, 0))
+def with_one_free_node(busy_s, behaviour):
+    """Another job fills four nodes. `behaviour` takes a task, and whether it is on the fifth."""
+    filled = set()
+
+    def run(node, task, _rng):
+        if len(filled) < 4:
+            filled.add(node)
+            return busy_s, 0
+        return behaviour(task, node not in filled)
+
+    cluster = cluster_with(run)
     cluster.submit(need(), 4)
-    cluster.sleep(3)
-    assert cluster.finish(cluster.submit(need(), 20), limit=35)["failed"] == 20
+    cluster.seconds_until(lambda: len(filled) == 4)
+    return cluster
+
+
+@pytest.mark.parametrize(
+    ("jobs", "tasks", "retries", "failed"), [(1, 20, 0, 2), (1, 20, 1, 0), (8, 1, 1, 0)]
+)
+def test_tasks_wait_for_busy_nodes_while_only_a_bad_one_has_room(jobs, tasks, retries, failed):
+    cluster = with_one_free_node(70, lambda _, is_free: (0.01, 1) if is_free else (0.5, 0))
+    submitted = submit_each(cluster, jobs, b"solve", tasks=tasks, retries=retries)
+    assert failures(cluster, submitted) == failed
+
+
+@pytest.mark.parametrize("retries", [0, 2])
+def test_a_failing_job_waits_only_once_for_nodes_that_others_fill(retries, monkeypatch):
+    monkeypatch.setattr("rackbank.scheduling.jobs.retries.LONG_PATIENCE_HEARTBEATS", 100)
+    cluster = with_one_free_node(999, lambda *_: (0.01, 1))
+    job = cluster.submit(need(), 20, retries=retries)
+    assert cluster.finish(job, limit=105 + 35 * retries)["failed"] == 20
+
+
+def test_a_retry_soon_returns_to_a_node_that_runs_the_other_tasks_well():
+    flaky = {3}
+    cluster = with_one_free_node(999, lambda task, _: (0.1, int(task in flaky and flaky.pop())))
+    assert cluster.finish(cluster.submit(need(), 5, retries=1), limit=35)["succeeded"] == 5
+    assert not flaky
 
 
 def submit_each(cluster, count, *argv, user=USER, wanted=None, **fields):
