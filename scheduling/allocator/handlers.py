@@ -38,7 +38,7 @@ WARM_UP_HEARTBEATS = 3
 SYNC_WAIT_HEARTBEATS = 18
 """The longest that a new root waits for whole syncs that have begun to arrive."""
 JOIN_WAIT_HEARTBEATS = 10
-"""The longest that a stream of joining members can delay a refusal."""
+"""The longest that joining members, or those that load their job service, can delay a refusal."""
 
 
 class WarmUp:
@@ -46,7 +46,7 @@ class WarmUp:
 
     def __init__(self, clock: SchedulerClock, member: MemberView, pool: NodePool) -> None:
         self._clock, self._member, self._pool = clock, member, pool
-        self._began_at = self._complete_at = clock.now
+        self._began_at = self._complete_at = self._loaded_at = clock.now
         self._is_warm = False
         self._joins_received, self._joined_at, self._quiet_at = 0, clock.now, clock.now
 
@@ -55,11 +55,18 @@ class WarmUp:
             self._complete_at = self._clock.now
         if self._is_quiet():
             self._quiet_at = self._clock.now
+        if self._have_all_loaded():
+            self._loaded_at = self._clock.now
 
     def may_refuse(self) -> bool:
         """False while members are joining, since a new node may be just what a request needs."""
         is_quiet = self._is_quiet() or self._clock.has_passed(JOIN_WAIT_HEARTBEATS, self._quiet_at)
         return is_quiet and self.is_complete()
+
+    def awaits_loading(self) -> bool:
+        """Whether a member has joined lately, and has yet to say what it offers to jobs."""
+        is_overdue = self._clock.has_passed(JOIN_WAIT_HEARTBEATS, self._loaded_at)
+        return not (is_overdue or self._have_all_loaded())
 
     def is_complete(self) -> bool:
         """Whether every member has sent a heartbeat, or the rest have had long enough."""
@@ -98,6 +105,11 @@ class WarmUp:
 
     def _has_heard_all(self) -> bool:
         return 0 < self._member.cluster_members <= len(self._pool.nodes)
+
+    def _have_all_loaded(self) -> bool:
+        """A dead node stays in the pool for a while, and must not stand in for a new one."""
+        nodes = self._pool.nodes.values()
+        return self._member.cluster_members <= sum(not node.is_silent for node in nodes)
 
 
 def admit_request(pool: NodePool, policy: Policy, request: AdmissionRequest) -> ResourceRequest:
@@ -212,7 +224,8 @@ class RootHandlers:
             if request.is_job:
                 replicas = self.job_directory.choose_replicas(user.uid, self._unfit(request))
         except RackbankError as error:
-            return error_reply(error) if self.warm_up.may_refuse() else RetryLater()
+            may_refuse = self.warm_up.may_refuse() and not self.warm_up.awaits_loading()
+            return error_reply(error) if may_refuse else RetryLater()
         if request.is_job and len(replicas) < REPLICAS and not self.warm_up.is_complete():
             return RetryLater()
         return jobs.AdmissionReply(resources, replicas)

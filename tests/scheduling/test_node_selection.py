@@ -136,11 +136,11 @@ def test_a_job_leaves_an_unhealthy_node_between_tasks(cluster):
         (need("d"), 1, 'the policy has no class "d"'),
     ],
 )
-def test_what_can_never_be_met_is_refused_at_once(cluster, wanted, tasks, words):
+def test_what_can_never_be_met_is_refused_promptly(cluster, wanted, tasks, words):
     began = cluster.now
     with pytest.raises(Refused, match=words):
         cluster.submit(wanted, tasks)
-    assert cluster.now - began < 0.1
+    assert cluster.now - began < 2
 
 
 @pytest.mark.parametrize("phase_s", [0.0, 0.2, 0.4])
@@ -173,6 +173,40 @@ def test_a_node_that_joins_through_a_neighbour_can_be_asked_for_at_once(via, pha
     cluster.sleep(0.001 if via == "r2n3" else 0.03)
     job = cluster.submit(need(places=("r2n3",), strict=True))
     cluster.seconds_until(lambda: cluster.nodes_of(job) == ["r2n3"], limit=2)
+
+
+@pytest.mark.parametrize("has_dead_node", [False, True])
+@pytest.mark.parametrize("loading_s", [0.8, 6])
+def test_a_job_waits_for_a_new_member_that_is_loading_its_job_service(loading_s, has_dead_node):
+    cluster = JobCluster(racks(2, 3), start=False)
+    for name in sorted({*cluster.hosts} - {"r2n3"}):
+        cluster.members.start(name)
+    cluster.sleep(6)
+    if has_dead_node:
+        cluster.members.kill(next(name for name in cluster.seatless() if name != "r2n3"))
+        cluster.sleep(15)
+    cluster.via = cluster.manager("/")
+    root = cluster.scheduler_hosts[cluster.via].scheduler
+    root.allocator._warm_up._is_quiet = lambda: True  # As if no Join had reached the root.
+    load, clock = cluster.members.on_start, cluster.world.clock
+    cluster.members.on_start = lambda agent: clock.after(loading_s, load, agent)
+    cluster.members.start("r2n3")
+    cluster.seconds_until(lambda: cluster.members.agents["r2n3"].member.root)
+    job = cluster.submit(need(places=("r2n3",), strict=True))
+    cluster.seconds_until(lambda: cluster.nodes_of(job) == ["r2n3"], limit=2)
+
+
+def test_a_member_without_a_job_service_puts_a_refusal_off_only_for_a_while():
+    cluster = JobCluster(racks(1, 3), start=False)
+    cluster.members.start("r1n1")
+    cluster.sleep(6)
+    cluster.members.on_start, cluster.via = lambda _: None, "r1n1"
+    cluster.members.start("r1n2")
+    for limit_s in (13, 2):
+        began = cluster.now
+        with pytest.raises(Refused, match="the cluster has no"):
+            cluster.submit(need(places=("r1n2",)))
+        assert cluster.now - began < limit_s
 
 
 def test_a_member_that_keeps_joining_puts_a_refusal_off_only_for_a_while():
