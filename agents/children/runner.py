@@ -255,5 +255,19 @@ def _why_not_started(error: Exception) -> str:
     if not isinstance(error, OSError):
         return str(error)[:500]
     name = (error.filename or b"").decode(errors="replace")[-400:]
+    if error.errno == errno.ENOENT and (cause := _missing_interpreter(error.filename or b"")):
+        return f"{name}: {cause}"
     is_script = error.errno == errno.ENOEXEC
     return f"{name}: {error.strerror}" + ("; a script needs a #! line" if is_script else "")
+
+
+def _missing_interpreter(program: bytes) -> str:
+    """The kernel says that a script doesn't exist when it is the interpreter that doesn't."""
+    with contextlib.suppress(OSError):
+        if os.path.isfile(program) and os.access(program, os.X_OK):  # noqa: PTH113
+            line = tasks.read_kernel_file(os.fsdecode(program)).partition(b"\n")[0]
+            if line.startswith(b"#!") and line.endswith(b"\r"):
+                return "it has Windows' line ends; convert it, as with dos2unix"
+            if line.startswith(b"#!") and (words := line[2:90].split()):
+                return f"its interpreter {words[0].decode(errors='replace')} is not found"
+    return ""

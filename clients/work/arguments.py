@@ -132,6 +132,8 @@ def build_command(
 def check_time_limit(limit: Duration | None) -> float | None:
     if limit is None or str(limit).lower() in ("unlimited", "infinite"):  # Slurm's words.
         return None
+    if isinstance(limit, str) and set(limit) & set(":-") and not _in_seconds(limit):
+        return None  # So is its time of zero.
     return check_seconds("the time limit", limit, 0.001)
 
 

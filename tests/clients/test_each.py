@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from rackbank.clients import BadInput
+from rackbank.clients.work.arguments import check_time_limit
 from rackbank.clients.work.sweeps import add_lines, read_lines, restore_environment
 from rackbank.scheduling.jobs.sweeps import erased, line_of
 from rackbank.scheduling.leases.task_queue import TaskCommand
@@ -73,3 +74,10 @@ def test_a_retry_takes_erased_values_from_its_caller_if_they_are_the_same(monkey
         assert restore_environment(job, kept, force=True) == expected
     monkeypatch.setenv("MODEL", "old")
     assert restore_environment(job, kept, force=False) == expected | {b"MODEL": b"old"}
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds"), [("00:00:00", None), ("0-0", None), ("UNLIMITED", None), ("0:30", 30)]
+)
+def test_a_time_limit_means_what_it_does_in_slurm(text, seconds):
+    assert check_time_limit(text) == seconds

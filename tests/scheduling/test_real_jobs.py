@@ -94,6 +94,20 @@ def test_a_failure_says_how_the_task_ended(arguments, words):
     assert words in run(*arguments, expect=1).stderr
 
 
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (b"#!/bin/sh\r\ntrue\r\n", "it has Windows' line ends"),
+        (b"#! /no/such/python -u\n", "its interpreter /no/such/python is not found"),
+        (b"true\n", "a script needs a #! line"),
+    ],
+)
+def test_a_script_that_cant_start_says_why(text, words, tmp_path):
+    (script := tmp_path / "fit").write_bytes(text)
+    script.chmod(0o755)
+    assert words in run(script, expect=1).stderr
+
+
 def test_a_task_is_retried_and_wait_exits_as_run_would(tmp_path):
     script = f'mkdir "{tmp_path}/$RACKBANK_TASK" && exit 1; test "$RACKBANK_TASK" != 2'
     job = submit("--tasks=4", "--retries=1", "sh", "-c", script)
