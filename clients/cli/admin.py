@@ -4,6 +4,7 @@
 """
 
 import os
+import shlex
 from typing import Any
 
 import click
@@ -58,16 +59,20 @@ def init(folder: str | None, policy_file: str | None, as_json: bool, **settings:
         note(f"Wrote the policy and its keys to {path}. Next, start the agent: rackbank install")
         return
     join = "" if settings["seeds"] else " --join ADDRESS_OF_THE_FIRST"
+    # Only this folder has the operator key. Its copy in /etc/rackbank can't sign.
+    signing = "" if path == folders.SYSTEM_CLUSTER else f" --cluster {shlex.quote(str(path))}"
+    apply = f"rackbank policy apply {shlex.quote(str(path / POLICY))}{signing}"
     note(
         f"Wrote cluster {made.configuration.id} to {path}. Next:\n"
         "  1. Copy it to /etc/rackbank on every machine, keeping modes, without operator/.\n"
         f"  2. On each, as root: rackbank agent --location /row/rack{join}\n"
-        f"  3. Here, with an agent running: rackbank policy apply {path / POLICY}"
+        f"  3. Here, with an agent running: {apply}"
     )
     if mode == "observe":
         note(
             "  4. The mode is observe, so nodes measure and change nothing. Look at\n"
-            "     `rackbank adopt plan` and `rackbank shares`, then: rackbank mode banking"
+            "     `rackbank adopt plan` and `rackbank shares`, then: "
+            f"rackbank mode banking{signing}"
         )
 
 

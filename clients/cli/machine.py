@@ -153,15 +153,17 @@ def release(
         raise BadInput("--undo and --plain are different things; give one")
     cluster = find_cluster(folder)
     states = node_release.find_state_folders(cluster, state, node)
+    nodes = "this node" if len(states) == 1 else "each node"
     if undo:
         data = node_release.undo_release(states)
-        text = "The agent may govern this node again." if data["changed"] else "It wasn't released."
+        text = f"The agent may govern {nodes} again." if data["changed"] else "It wasn't released."
     elif plain:
         data = node_release.set_plain_weights(states, cluster)
-        text = f"This node has {'plain' if data['plain'] else 'its original'} weights."
+        text = f"{nodes.capitalize()} has {'plain' if data['plain'] else 'its original'} weights."
     else:
         data = node_release.release(states)
-        text = "This node has its original weights and quotas, until `rackbank release --undo`."
+        until = "until `rackbank release --undo`"
+        text = f"{nodes.capitalize()} has its original weights and quotas, {until}."
     print_result(data, text, as_json)
 
 

@@ -111,6 +111,7 @@ def plan(file: str, replay: str | None, folder: str | None, as_json: bool) -> No
         print_replay(data["replay"])
     if data["changed"]:
         command = f"rackbank policy apply {shlex.quote(file)} --check-version {data['version']}"
+        command += f" --cluster {shlex.quote(folder)}" if folder else ""
         click.echo(f"\nTo apply it, unless someone else gets there first:\n  {command}")
 
 

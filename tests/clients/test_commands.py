@@ -1,5 +1,7 @@
 """Tests of the commands that need no running cluster, and of what the command line imports."""
 
+import re
+import shlex
 import subprocess
 import sys
 
@@ -7,6 +9,7 @@ import click
 import pytest
 
 from rackbank import clients
+from rackbank.agents.folders import DEV_MEMBERS, DEV_PLAN
 from rackbank.clients import cli
 from tests.real import as_json, in_process, rackbank
 
@@ -80,6 +83,35 @@ def test_a_cluster_with_no_agent_here_is_a_failure(monkeypatch):
     in_process("init", "--cluster", "new")
     monkeypatch.setenv("RACKBANK_CLUSTER", "new")
     assert "no agent" in rackbank("status", expect=1).stderr
+
+
+def suggested(command, text):
+    """The arguments of the command that a message tells the user to run."""
+    return shlex.split(re.search(f"rackbank {command} (.*)", text)[1])
+
+
+def test_the_steps_after_init_sign_with_the_folder_that_has_the_operator_key(tmp_path):
+    folder = str(tmp_path / "my cluster")
+    steps = in_process("init", "--cluster", folder, "--seed", "head1").stderr
+    assert suggested("policy apply", steps) == [f"{folder}/policy.toml", "--cluster", folder]
+    assert suggested("mode", steps) == ["banking", "--cluster", folder]
+
+
+def test_a_plan_suggests_applying_to_the_cluster_that_it_is_for(monkeypatch):
+    plan = {"warnings": [], "changed": True, "changes": [], "replay": None, "version": 7}
+    monkeypatch.setattr(clients.Cluster, "plan", lambda *_: plan)
+    monkeypatch.setattr("rackbank.clients.cli.policy._print_prediction", lambda _: None)
+    shown = in_process("policy", "plan", "good.toml", "--cluster", "my cluster").stdout
+    expected = ["good.toml", "--check-version", "7", "--cluster", "my cluster"]
+    assert suggested("policy apply", shown) == expected
+
+
+def test_release_says_whether_it_released_one_node_or_a_whole_dev_cluster(tmp_path):
+    for name in ("r1n1", "r1n2"):
+        (tmp_path / DEV_MEMBERS / name).mkdir(parents=True)
+    (tmp_path / DEV_PLAN).touch()
+    assert in_process("release", "--cluster=.", "--node=r1n1").stdout.startswith("This node has")
+    assert in_process("release", "--cluster=.").stdout.startswith("Each node has")
 
 
 def test_every_commands_help_has_an_example():
