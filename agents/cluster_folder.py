@@ -150,7 +150,7 @@ class ClusterFolder:
         if not os.access(path, os.R_OK):
             raise Failure(
                 f"changing the {purpose} needs the operator key, and {path} can't be read; "
-                "run this where `init` ran, as the same user"
+                "give --cluster the folder that `init` wrote, as the user who ran it"
             )
         key = Ed25519PrivateKey.from_private_bytes(read_key(path))
         public_keys = self.load_documents().authority.public_keys

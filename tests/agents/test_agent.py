@@ -52,7 +52,9 @@ def test_members_join_by_ipv4_ipv6_or_name_without_the_operator_key(folder, star
     start("a", "--manager-only", f"--address={first}", cluster=copy)
     start("b", "--manager-only", f"--address={second}", f"--join={first}", "--location=/x/y")
     eventually(lambda: alive(folder) == ["a", "b"])
-    assert "operator key" in rackbank("mode", "static", "--cluster", copy, expect=1).stderr
+    refused = rackbank("mode", "static", "--cluster", copy, expect=1).stderr
+    assert "operator key" in refused
+    assert "give --cluster" in refused
     stored = json.loads(rackbank("mode", "static", "--cluster", folder, "--json").stdout)
     assert (stored["copies"], stored["warnings"]) == (2, [])
 
