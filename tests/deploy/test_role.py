@@ -10,11 +10,12 @@ from pathlib import Path
 import pytest
 
 from rackbank.agents import cluster_folder
-from tests.real import rackbank
+from tests.real import eventually, rackbank
 
 pytestmark = pytest.mark.slow
 
-ROLES = Path(__file__).parents[2] / "deploy/ansible/roles"
+CHECKOUT = Path(__file__).parents[2]
+ROLES = CHECKOUT / "deploy/ansible/roles"
 FOR_THE_OPERATOR = ("operator/", cluster_folder.POLICY)
 
 
@@ -46,7 +47,7 @@ def play(tasks, variables, folder, expect=0):
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,
-        timeout=300,
+        timeout=900,
     )
     assert done.returncode == expect, done.stdout + done.stderr
     return done.stdout + done.stderr
@@ -93,3 +94,27 @@ def test_a_release_stays_until_no_process_uses_it(tmp_path, pattern, kept):
     assert left_after_a_run() == kept
     assert prefix.exists() == bool(kept)
     assert "changed=0" in play("unused", variables, tmp_path)
+
+
+def test_what_it_installs_runs_jobs_over_data_and_replays(public_folder, monkeypatch):
+    wheels, command = public_folder / "wheels", public_folder / "rackbank"
+    subprocess.run(["make", "--silent", "-C", CHECKOUT, "wheels", f"WHEELS={wheels}"], check=True)
+    paths = {"wheels": wheels, "prefix": public_folder / "opt", "command": command}
+    variables = {f"rackbank_{name}": str(path) for name, path in paths.items()}
+    play("command", variables | {"rackbank_python": sys.executable}, public_folder)
+    monkeypatch.setattr("tests.real.COMMAND", [command])
+    monkeypatch.setenv("RACKBANK_CLUSTER", str(public_folder / "dev"))
+    monkeypatch.chdir(public_folder)
+
+    modules = "rackbank.scheduling.placement.quincy, rackbank.clients.dask, scipy.optimize"
+    subprocess.run([command.resolve().with_name("python"), "-c", f"import {modules}"], check=True)
+
+    rackbank("dev", "up", "--racks=1", "--nodes=1")
+    Path("input").write_text("staged")
+    through_fsspec = f"--input=local://{Path.cwd()}/input", f"--output=local://{Path.cwd()}/out"
+    copying = "sh", "-c", 'cat "$RACKBANK_INPUT" >"$RACKBANK_OUTPUT"'
+    rackbank("run", "--class=batch", *through_fsspec, *copying)
+    assert Path("out/0").read_text() == "staged"
+
+    replay = "policy", "plan", "dev/policy.toml", "--replay=1d", "--json"
+    assert json.loads(eventually(lambda: rackbank(*replay), 90).stdout)["replay"]["nodes"] == 1

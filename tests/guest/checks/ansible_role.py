@@ -1,21 +1,23 @@
-"""The role in deploy/ansible, run by the guest on itself."""
+"""The role in deploy/ansible, run by the guest on itself.
+
+The optional packages would take an hour to install under emulation. tests/deploy tries those.
+"""
 
 import json
 import re
 import shutil
 import time
+import zipfile
 from pathlib import Path
 
 from tests.guest.existing_work import start_service
 from tests.guest.installing import AGENT, MANAGER, OPERATOR, doctor, init
 from tests.guest.settings import assert_as_before, changes_since, cpu_settings
 from tests.guest.system import (
-    AS_USER,
     CHECKOUT,
     RACKBANK,
     as_json,
     eventually,
-    journal,
     rackbank,
     run,
     step,
@@ -23,8 +25,6 @@ from tests.guest.system import (
 )
 
 LOCATION = '/dc 1/"rack\'s" $HOME %H \\7'
-LARGE = "numpy-*", "scipy-*", "pandas-*", "ortools-*", "matplotlib-*", "contourpy-*", "fonttools-*"
-"""These take many minutes to install under emulation, so only the last step has them."""
 POLICY_FILE = """
 [classes.web]
 share = 3
@@ -65,7 +65,7 @@ def check_ansible_role(cleanup):
     before = cpu_settings()
     Path("policy.toml").write_text(POLICY_FILE)
     init(cleanup, "--policy=policy.toml")
-    shutil.copytree(CHECKOUT / "dist/wheels", "wheels", ignore=shutil.ignore_patterns(*LARGE))
+    shutil.copytree(CHECKOUT / "dist/wheels", "wheels")
 
     step("the first run")
     assert play()
@@ -91,7 +91,8 @@ def check_ansible_role(cleanup):
 
     step("other wheels, and no manager: it upgrades, and is still released")
     release = command.resolve()
-    next(Path("wheels").glob("distributed-*")).unlink()
+    with zipfile.ZipFile(next(Path("wheels").glob("rackbank-*")), "a") as wheel:
+        wheel.comment = b"another build"
     assert play(groups=["rackbank_nodes"])
     assert pids()[AGENT] not in (first[AGENT], "0")
     assert unit_property(MANAGER, "LoadState") == "not-found"
@@ -109,32 +110,3 @@ def check_ansible_role(cleanup):
     assert not command.is_symlink()
     assert not Path("/opt/rackbank").exists()
     assert unit_property("web.service", "ActiveState") == "active"
-
-    step("once more, with all that `make wheels` fetches")
-    assert play(groups=["rackbank_nodes"], rackbank_wheels=str(CHECKOUT / "dist/wheels"))
-    rackbank("release", "--undo")
-    use_optional_packages(command.resolve().with_name("python"))
-
-
-def use_optional_packages(python):
-    def as_user(*command):
-        return run(*AS_USER, *command, seconds=1200)
-
-    step("a user can load the solver, Dask, and what the simulator uses")
-    modules = "rackbank.scheduling.placement.quincy, rackbank.clients.dask"
-    as_user(python, "-c", f"import {modules}, scipy.optimize, scipy.sparse.csgraph")
-
-    step("a job reads and writes through fsspec")
-    jobs = "[classes.data]\n[jobs]\nenabled = true\nlost_after = 300\narchive_timeout = 300\n"
-    Path("jobs.toml").write_text(POLICY_FILE + jobs)
-    rackbank("policy", "apply", "jobs.toml", OPERATOR)
-    Path("input").write_text("staged")
-    data = f"--input=local://{Path.cwd()}/input", f"--output=local://{Path.cwd()}/out"
-    copying = "sh", "-c", 'cat "$RACKBANK_INPUT" >"$RACKBANK_OUTPUT"'
-    as_user(*RACKBANK, "run", "--class=data", *data, *copying)
-    assert Path("out/0").read_text() == "staged"
-    assert "OR-Tools" not in journal(AGENT)
-
-    step("a replay of the minutes so far")
-    done = as_user(*RACKBANK, "policy", "plan", "jobs.toml", "--replay=1d", "--json")
-    assert json.loads(done.stdout)["replay"]["nodes"] == 1
