@@ -9,17 +9,10 @@ from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from rackbank.common.errors import Failure
-from rackbank.common.rpc import (
-    Coroutine,
-    CoroutineRunner,
-    ErrorReply,
-    Resume,
-    Signal,
-    raise_if_error,
-)
+from rackbank.common.rpc import Coroutine, CoroutineRunner, Resume, Signal, raise_if_error
 from rackbank.scheduling.environment import MemberView, SchedulerClock, SchedulerOutbox
 from rackbank.scheduling.events import DiskIo, DoDecodeRequest, DoDiskIo, DoStagingIo, DoVmIo
-from rackbank.scheduling.jobs.messages import AdmissionRequest, RetryLater
+from rackbank.scheduling.jobs.messages import RetryLater
 from rackbank.scheduling.links import PEER_REQUESTS, PeerRequest, RootRequest, RpcRequest
 from rackbank.scheduling.staging.io_requests import StagingIo
 from rackbank.scheduling.vms.io_requests import VmIo
@@ -112,16 +105,10 @@ def call_root(
 ) -> Coroutine[Expected]:
     """Calls the root until it gives a reply of type `kind`, even if the root is replaced."""
     deadline = clock.after(ROOT_TIMEOUT_HEARTBEATS)
-    doubts_refusal = isinstance(request, AdmissionRequest)
     while clock.now < deadline:
         reply = yield Call(member.root, request, 1.0)
         if isinstance(reply, kind):
             return reply
-        if doubts_refusal and isinstance(reply, ErrorReply):
-            # The root counts a member that joined through a neighbour only a round later.
-            yield Wait(1.0)
-            doubts_refusal, deadline = False, clock.after(ROOT_TIMEOUT_HEARTBEATS)
-            continue
         raise_if_error(reply)
         if reply is not None:
             yield Wait(0.1)

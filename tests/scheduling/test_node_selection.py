@@ -136,11 +136,11 @@ def test_a_job_leaves_an_unhealthy_node_between_tasks(cluster):
         (need("d"), 1, 'the policy has no class "d"'),
     ],
 )
-def test_what_can_never_be_met_is_refused_promptly(cluster, wanted, tasks, words):
+def test_what_can_never_be_met_is_refused_at_once(cluster, wanted, tasks, words):
     began = cluster.now
     with pytest.raises(Refused, match=words):
         cluster.submit(wanted, tasks)
-    assert cluster.now - began < 2
+    assert cluster.now - began < 0.1
 
 
 @pytest.mark.parametrize("phase_s", [0.0, 0.2, 0.4])
@@ -192,6 +192,8 @@ def test_a_job_waits_for_a_new_member_that_is_loading_its_job_service(loading_s,
     cluster.members.on_start = lambda agent: clock.after(loading_s, load, agent)
     cluster.members.start("r2n3")
     cluster.seconds_until(lambda: cluster.members.agents["r2n3"].member.root)
+    counted = cluster.members.agents[cluster.via].member
+    cluster.seconds_until(lambda: counted.cluster_members == 6 - has_dead_node)
     job = cluster.submit(need(places=("r2n3",), strict=True))
     cluster.seconds_until(lambda: cluster.nodes_of(job) == ["r2n3"], limit=2)
 
@@ -202,7 +204,8 @@ def test_a_member_without_a_job_service_puts_a_refusal_off_only_for_a_while():
     cluster.sleep(6)
     cluster.members.on_start, cluster.via = lambda _: None, "r1n1"
     cluster.members.start("r1n2")
-    for limit_s in (13, 2):
+    cluster.seconds_until(lambda: cluster.members.agents["r1n1"].member.cluster_members == 2)
+    for limit_s in (13, 0.1):
         began = cluster.now
         with pytest.raises(Refused, match="the cluster has no"):
             cluster.submit(need(places=("r1n2",)))
