@@ -15,9 +15,10 @@ from rackbank.scheduling.rpc import Call
 
 TIMEOUT_HEARTBEATS = 3.0
 
-RecordLoss = Literal["", "restorable", "unanswered", "replaceable", "permanent"]
+RecordLoss = Literal["", "unsaved", "restorable", "unanswered", "replaceable", "permanent"]
 """What the last search for a lost record found, or "" if the record isn't lost.
 
+unsaved        The disk failed to store the job's end. The spec isn't lost.
 restorable     Another replica gave the spec, or none has been asked yet.
 unanswered     A replica that may have the spec didn't answer.
 replaceable    Only a whole new copy will do: the job has ended, or a replica is of release 0.5.

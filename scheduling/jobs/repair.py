@@ -127,6 +127,11 @@ class JobRepair:
         copy = entry.copies.get(survivor)
         return departures.is_stopped(lost) or bool(copy and copy.was_master)
 
+    def _may_elect_master(self, running: list[str], replicas: Collection[str]) -> bool:
+        """A replaced replica can't, unless another copy that hasn't ended may vote for it."""
+        is_alone = len(running) == 1 and all(map(self._departures.is_up, replicas))
+        return bool(running) and not (is_alone and running[0] not in replicas)
+
     def _lacks_copies(self, entry: JobEntry) -> bool:
         """False for a finished job that is only being offered to members that may lack room."""
         if not entry.summary.progress.is_final:
@@ -150,8 +155,8 @@ class JobRepair:
         has_ended = summary.progress.is_final and not is_provisional
         if entry.is_cancelled and running and not has_ended:
             orders: _Orders = [(name, StopJob(summary.id)) for name in running]
-        elif is_provisional and running:
-            orders = None  # They may yet elect a master.
+        elif is_provisional and self._may_elect_master(running, summary.replicas):
+            orders = None
         elif summary.progress.is_final:
             orders = self._for_finished(entry, copies, backoff.tries)
         else:

@@ -359,7 +359,8 @@ class JobReplica:
         record = replace(self.record, final=final, epoch_starts=self.epoch_starts)
         record = replace(record, final_length=self.length, finished_at=self._clock.wall_s)
         record = replace(record, is_provisional=is_provisional)
-        yield from self._update(record)
+        if not (yield from self._update(record)):
+            self.record_loss = self.record_loss or "unsaved"
         self.record, self.progress, self.committed = record, final, self.length
         self._on_change(self)
         self.changed.fire()

@@ -97,9 +97,12 @@ class JournalReplicator:
 
     def replace_replica(self, order: ReplaceReplica) -> None:
         is_valid = order.new not in self._peers and order.old in ("", *self._peers)
-        if is_valid and order.serial == self._set.serial:
+        is_pending = self._change is not None and self._change[0] == order
+        if is_valid and order.serial == self._set.serial and not is_pending:
             self._change = order, self._committed
-            self._try_change()
+            for peer in self._peers.values():  # One may have failed since it last answered.
+                peer.set_version, peer.sent_at = None, -math.inf
+            self._outbox.defer(self.push)
 
     def stop(self) -> None:
         self._is_deposed = True

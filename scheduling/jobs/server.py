@@ -309,7 +309,9 @@ class JobServer:
             elif replica.record_loss == "permanent" and not replica.has_live_master:
                 disks = f"the disk of {listed([*replica.addresses])}"
                 yield from replica.abandon("failed", f"its command was lost from {disks}")
-            yield Wait(RESTORE_HEARTBEATS if replica.record_loss == "unanswered" else 1)
+            yield Wait(
+                RESTORE_HEARTBEATS if replica.record_loss in ("unanswered", "unsaved") else 1
+            )
         self._restoring.discard(replica)
 
     def _kept(self) -> list[KeptJob]:

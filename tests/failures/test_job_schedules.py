@@ -32,6 +32,14 @@ def test_a_replaced_replica_is_taken_back_if_another_stops_before_the_new_one_ha
     JobSchedule(seed).run()
 
 
+def test_a_jobs_end_reaches_a_disk_that_was_full():
+    JobSchedule(3626).run()
+
+
+def test_no_replica_is_replaced_while_another_has_silently_lost_its_record():
+    JobSchedule(4404).run()
+
+
 def forgetting_what_is_taken(rebucket):
     def forget(pool, node):
         node.used = NO_RESOURCES
