@@ -27,11 +27,6 @@ def test_copies_agree_on_the_replicas_after_two_roots_have_chosen_different_ones
     JobSchedule(seed).run()
 
 
-@pytest.mark.parametrize("seed", [2079, 2182])
-def test_a_replaced_replica_is_taken_back_if_another_stops_before_the_new_one_has_a_copy(seed):
-    JobSchedule(seed).run()
-
-
 def test_a_jobs_end_reaches_a_disk_that_was_full():
     JobSchedule(3626).run()
 

@@ -14,6 +14,7 @@ from rackbank.scheduling.jobs.directory import JobDirectory
 from rackbank.scheduling.jobs.finished import KeptJob, least_missed
 from rackbank.scheduling.jobs.messages import JobProgress, JobSync
 from rackbank.scheduling.jobs.replica import JobReplica
+from rackbank.scheduling.jobs.replication import JournalReplicator
 from rackbank.scheduling.jobs.reporter import summarize
 from rackbank.sims.jobs.schedulers import USER
 from tests.scheduling.cluster import JOBS_ON, JobCluster, Refused, need
@@ -369,3 +370,31 @@ def test_a_whole_rack_that_was_stopped_with_the_root_can_be_forgotten(pause):
     assert cluster.ask(cluster.running()[0], ForgetMembers(names)).data == {"forgotten": [*names]}
     assert cluster.states() == dict.fromkeys(cluster.running(), "alive")
     assert not cluster.status()["unlisted"]
+
+
+def test_a_replaced_replica_is_taken_back_if_another_stops_before_the_new_one_has_a_copy(
+    cluster, monkeypatch
+):
+    job = cluster.submit(need(cpus=2), 60, 5, retries=5)
+    cluster.seconds_until(lambda: masters(cluster, job))
+    (master,) = masters(cluster, job)
+    replaced, other = (name for name in holders(cluster, job) if name != master)
+    cluster.via, use = master, JournalReplicator._use
+
+    def stop_the_other_first(replicator, order, later):
+        monkeypatch.undo()
+        cluster.world.clock.after(0, cluster.members.stop, other)
+        use(replicator, order, later)
+
+    monkeypatch.setattr(JournalReplicator, "_use", stop_the_other_first)
+    cluster.members.stop(replaced)
+    cluster.seconds_until(cluster.is_one_tree)
+    review(cluster, replaced, forget=True)
+    cluster.seconds_until(lambda: other not in cluster.running())
+    cluster.members.start(replaced)
+    cluster.sleep(20)
+    assert not masters(cluster, job)
+
+    forget(cluster, other, force=True)
+    assert cluster.finish(job, 600)["succeeded"] == 60
+    assert replaced in holders(cluster, job)
